@@ -1,0 +1,1 @@
+"""What runs at a site. The Flower ClientApp is `fedshift_client.app:app`."""

@@ -1,0 +1,55 @@
+"""The command line. A command's module is imported only when that command is used."""
+
+import pkgutil
+import sys
+
+import click
+
+from fedshift.errors import FedshiftError
+from fedshift.offline import switch_off_telemetry
+
+COMMANDS = {
+    "simulate": ("fedshift_sim.cli:simulate", "Run one federation on this machine or a cluster."),
+    "compare": ("fedshift_sim.compare.cli:compare", "Run methods × node counts × seeds."),
+    "resume": ("fedshift_sim.cli:resume", "Finish an interrupted simulation."),
+    "report": ("fedshift.runs.report.cli:report", "Write the report of a run or a comparison."),
+    "predict": ("fedshift.runs.predict_cli:predict", "Prevalence and predictions for new rows."),
+    "estimate": ("fedshift.estimate_cli:estimate", "Prevalence from any classifier's output."),
+    "server": ("fedshift_server.cli:server", "Coordinate a federation of real sites."),
+    "client": ("fedshift_client.cli:client", "Take part in a federation as a site."),
+}
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return pkgutil.resolve_name(COMMANDS[cmd_name][0]) if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, text) for name, (_, text) in COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except FedshiftError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(error.exit_status)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(1)
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="fedshift")
+def main() -> None:
+    """Federated learning under label shift."""
+    switch_off_telemetry()
+
+
+if __name__ == "__main__":
+    main()

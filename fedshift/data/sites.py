@@ -1,0 +1,53 @@
+"""A site's rows as they were read, before the federation has agreed on an encoding."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedshift.arrays import Ints
+from fedshift.seeds import generator
+
+UNLABELLED = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some rows of a pool. Subsets share the pool, so 2,000 nodes hold one copy of a data set."""
+
+    pool: NDArray[Any]  # images as (rows, channels, height, width), or vectors as (rows, features)
+    pool_labels: Ints  # positions in `classes`, or UNLABELLED
+    classes: tuple[str, ...]
+    picked: Ints
+    pool_ids: NDArray[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.picked)
+
+    @property
+    def labels(self) -> Ints:
+        return self.pool_labels[self.picked]
+
+    def subset(self, positions: Ints) -> "Rows":
+        return replace(self, picked=self.picked[positions])
+
+    def split(self, share: float, seed: int, purpose: str) -> tuple["Rows", "Rows"]:
+        """The rest, and a random `share` of the rows rounded down. Both keep their order."""
+        order = generator(seed, "split", purpose).permutation(len(self))
+        count = int(len(self) * share)
+        return self.subset(np.sort(order[count:])), self.subset(np.sort(order[:count]))
+
+
+def whole(pool: NDArray[Any], labels: NDArray[Any], classes: tuple[str, ...]) -> Rows:
+    return Rows(pool, labels.astype(np.int64), classes, np.arange(len(labels)))
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One node's data. Labels of `test` serve evaluation and the oracle alone."""
+
+    name: str
+    train: Rows
+    test: Rows
+    wants_predictions: bool = False

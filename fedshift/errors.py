@@ -1,0 +1,21 @@
+"""The two ways in which a command fails. Each message names the cause and the cure."""
+
+
+class FedshiftError(Exception):
+    """A failure that is shown as a sentence, without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(FedshiftError, ValueError):
+    """Bad input or settings."""
+
+    exit_status = 2
+
+
+class RunError(FedshiftError, RuntimeError):
+    """A run that started and could not finish."""
+
+
+class DivergedError(RunError):
+    """Training produced a loss or weights that are not finite."""

@@ -1,0 +1,48 @@
+"""Writing files safely: whole or not at all, and with users' text kept as text."""
+
+import csv
+import hashlib
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> None:
+    """Replace `path` in one step, so that a kill or a full disk leaves the old file whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def file_stem(name: str) -> str:
+    """`name` as one path component. A name that had to change gets a digest, to stay distinct."""
+    plain = re.sub(r"[^\w .-]", "_", name).strip(" .")[:50]
+    if plain and plain == name:
+        return name
+    return f"{plain or 'site'}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def spreadsheet_text(text: str) -> str:
+    """`text` with an apostrophe in front if a spreadsheet would run it as a formula."""
+    return f"'{text}" if text.lstrip(" ").startswith(FORMULA_STARTS) else text
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    """Rows as CSV; None is an empty cell, and strings stay text in a spreadsheet."""
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows(
+        [spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+    return buffer.getvalue()

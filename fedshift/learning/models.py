@@ -1,0 +1,149 @@
+"""The models that `--model` names."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor, nn
+
+from fedshift.errors import InputError
+from fedshift.seeds import derive_seed
+from fedshift.settings import suggestion
+
+Shape = tuple[int, ...]
+
+
+class MaskedDropout(nn.Module):
+    """Dropout that the trainer hands its mask, so that looped and stacked training agree."""
+
+    mask: Tensor | None
+
+    def __init__(self, width: int, rate: float) -> None:
+        super().__init__()
+        self.width, self.rate = width, rate
+        self.register_buffer("mask", None, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and self.mask is not None:
+            return x * self.mask
+        return nn.functional.dropout(x, self.rate, self.training)
+
+
+def mlp(shape: Shape, classes: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(prod(shape), 256),
+        nn.ReLU(),
+        MaskedDropout(256, 0.25),
+        nn.Linear(256, classes),
+    )
+
+
+def lenet(shape: Shape, classes: int) -> nn.Module:
+    channels, height, width = _image_shape(shape, "lenet", smallest=12)
+    return nn.Sequential(
+        nn.Conv2d(channels, 6, 5, padding=2),
+        nn.Tanh(),
+        nn.AvgPool2d(2),
+        nn.Conv2d(6, 16, 5),
+        nn.Tanh(),
+        nn.AvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(16 * ((height // 2 - 4) // 2) * ((width // 2 - 4) // 2), 120),
+        nn.Tanh(),
+        nn.Linear(120, 84),
+        nn.Tanh(),
+        nn.Linear(84, classes),
+    )
+
+
+def cnn(shape: Shape, classes: int, batch_norm: bool = False) -> nn.Module:
+    channels, height, width = _image_shape(shape, "cnn", smallest=4)
+    layers: list[nn.Module] = []
+    for inputs, outputs in ((channels, 16), (16, 32)):
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1))
+        if batch_norm:
+            layers.append(nn.BatchNorm2d(outputs))
+        # Pooling first gives the same result as ReLU first, on a quarter of the values.
+        layers += [nn.MaxPool2d(2), nn.ReLU()]
+    features = 32 * (height // 4) * (width // 4)
+    return nn.Sequential(
+        *layers,
+        nn.Flatten(),
+        MaskedDropout(features, 0.25),
+        nn.Linear(features, 128),
+        nn.ReLU(),
+        MaskedDropout(128, 0.25),
+        nn.Linear(128, classes),
+    )
+
+
+def resnet18(shape: Shape, classes: int) -> nn.Module:
+    """torchvision's ResNet-18; for images up to 64 pixels, with the usual 3×3 stem."""
+    from torchvision import models
+
+    channels, height, width = _image_shape(shape, "resnet18", smallest=4)
+    model: nn.Module = models.resnet18(num_classes=classes)
+    if max(height, width) <= 64:
+        model.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
+    else:
+        model.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
+    return model
+
+
+MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "mlp": mlp,
+    "lenet": lenet,
+    "cnn": cnn,
+    "cnn-bn": partial(cnn, batch_norm=True),
+    "resnet18": resnet18,
+}
+
+
+def build_model(name: str, shape: Shape, classes: int, seed: int) -> nn.Module:
+    """A model on the CPU, whose initial weights depend on `seed` alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "model"))
+        if name in MODELS:
+            return MODELS[name](shape, classes)
+        return _users_model(name, shape, classes)
+
+
+def _image_shape(shape: Shape, model: str, smallest: int) -> Shape:
+    if len(shape) != 3 or min(shape[1:]) < smallest:
+        raise InputError(
+            f"{model} needs images of at least {smallest}×{smallest} pixels, and these rows have "
+            f"shape {shape}. Use --model mlp."
+        )
+    return shape
+
+
+def _users_model(name: str, shape: Shape, classes: int) -> nn.Module:
+    if ":" not in name:
+        raise InputError(
+            f"There is no model called {name}. Choose from {', '.join(MODELS)}, or give "
+            f"module:function.{suggestion(name, MODELS)}"
+        )
+    if os.curdir not in sys.path:
+        sys.path.append(os.curdir)
+    try:
+        model = pkgutil.resolve_name(name)(shape, classes)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"it returned {type(model).__name__}")
+        with torch.no_grad():
+            output_shape = tuple(model.float().eval()(torch.zeros(2, *shape)).shape)
+        if output_shape != (2, classes):
+            raise ValueError(f"2 rows gave an output of shape {output_shape}")
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise ValueError("it has nothing to train")
+    except Exception as error:
+        raise InputError(
+            f"Cannot use the model {name}: {error}. The function must be importable, take "
+            f"({shape}, {classes}) and return a torch.nn.Module that gives {classes} logits a row."
+        ) from error
+    return model.train()

@@ -1,0 +1,50 @@
+"""Command-line flags, generated from the settings model."""
+
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+import click
+
+from fedshift.settings import Settings, dashed, read_toml
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# Real sites answer late or not at all; simulated ones always do.
+DEPLOYMENT_ONLY = ("round_timeout", "quorum")
+
+
+def settings_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Add `--config` and a flag for each setting. A flag that is not given arrives as None."""
+
+    def decorate(command: Command) -> Command:
+        for name in reversed(Settings.model_fields):
+            if name not in without:
+                command = _flag(name)(command)
+        return click.option(
+            "--config", type=click.Path(path_type=Path), help="A TOML file of settings; flags win."
+        )(command)
+
+    return decorate
+
+
+def given_values(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user set, in the settings file and then by flags, keyed with underscores."""
+    stored = read_toml(config) if config else {}
+    values = {key.lower().replace("-", "_"): value for key, value in stored.items()}
+    return values | {name: value for name, value in flags.items() if value is not None}
+
+
+def _flag(name: str) -> Callable[[Command], Command]:
+    field = Settings.model_fields[name]
+    kind: Any = field.annotation
+    if get_origin(kind) in (Union, UnionType):
+        kind = next(member for member in get_args(kind) if member is not NoneType)
+    flag = f"--{dashed(name)}"
+    if kind is bool:
+        return click.option(f"{flag}/--no-{dashed(name)}", default=None, help=field.description)
+    if get_origin(kind) is Literal:
+        kind = click.Choice(get_args(kind), case_sensitive=False)
+    shown = "" if field.default is None else f"  [default: {field.default}]"
+    return click.option(flag, type=kind, help=f"{field.description}{shown}")

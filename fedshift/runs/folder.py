@@ -1,0 +1,161 @@
+"""The run folder: where each file lies, and how it is read and written."""
+
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from fedshift.errors import InputError
+from fedshift.files import csv_text, write_atomically
+from fedshift.runs.records import Event, NodeResult, NodeResults, RoundRecord, Summary
+from fedshift.settings import Model, Settings, check_format, read_toml, validated
+
+CONFIG = "config.toml"
+SUMMARY = "summary.json"
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+NODES = "nodes.json"
+CHECKPOINT = "checkpoint.safetensors"
+MODEL = "model.safetensors"
+MODEL_CARD = "model.json"
+LOCK = ".lock"
+# All that a run writes, and so all that --overwrite deletes.
+OWN_ENTRIES = (
+    SUMMARY, CHECKPOINT, METRICS, EVENTS, NODES, MODEL, MODEL_CARD, "nodes.csv", "report.html",
+    "figures", "predictions", "sites", "state",
+)  # fmt: skip
+
+
+def fresh_path(stem: str) -> Path:
+    """A new, empty folder under ./runs, for a run without --out."""
+    base = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{stem}"
+    path, attempt = Path(base), 1
+    while True:
+        try:
+            path.mkdir(parents=True)
+            return path
+        except FileExistsError:
+            attempt += 1
+            path = Path(f"{base}-{attempt}")
+
+
+def read_record(path: Path, model: type[Model]) -> Model:
+    """A JSON file that carries a format version."""
+    try:
+        values = json.loads(path.read_bytes())
+        check_format(values.get("format"), path)
+        return model.model_validate(values)
+    except FileNotFoundError:
+        raise InputError(f"{path.parent} is not a finished run: it has no {path.name}.") from None
+    except InputError:
+        raise
+    except (ValueError, AttributeError, NotADirectoryError):
+        raise InputError(f"{path} is damaged, or was not written by fedshift.") from None
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def started(self) -> bool:
+        return (self.path / CONFIG).is_file() and (self.path / EVENTS).is_file()
+
+    @property
+    def finished(self) -> bool:
+        """summary.json is written last."""
+        return (self.path / SUMMARY).is_file()
+
+    def check_free(self, overwrite: bool = False) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Choose another --out.")
+        if self.started and not overwrite:
+            raise InputError(f"{self.path} holds a run. Choose another --out, or add --overwrite.")
+        used = self.path.exists() and any(entry.name != LOCK for entry in self.path.iterdir())
+        if used and not self.started:
+            raise InputError(f"{self.path} holds other files. Choose a new or empty --out.")
+
+    def create(self, settings: Settings, overwrite: bool = False) -> None:
+        with self.locked():
+            self.check_free(overwrite)
+            for entry in (self.path / name for name in OWN_ENTRIES):
+                if entry.is_dir() and not entry.is_symlink():
+                    shutil.rmtree(entry)
+                else:
+                    entry.unlink(missing_ok=True)
+            self.write_settings(settings)
+            (self.path / EVENTS).touch()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. The lock ends with its process, however that ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / LOCK, timeout=0).acquire()
+        except Timeout:
+            raise InputError(f"Another run is using {self.path}. Choose another --out.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
+        with lock:
+            yield
+
+    def settings(self) -> Settings:
+        if not (self.path / CONFIG).is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no {CONFIG}.")
+        return validated(Settings, read_toml(self.path / CONFIG))
+
+    def summary(self) -> Summary:
+        return read_record(self.path / SUMMARY, Summary)
+
+    def nodes(self) -> NodeResults:
+        return read_record(self.path / NODES, NodeResults)
+
+    def rounds(self) -> list[RoundRecord]:
+        return [RoundRecord.model_validate_json(line) for line in self._whole_lines(METRICS)]
+
+    def events(self, skip: int = 0) -> list[Event]:
+        return [Event.model_validate_json(line) for line in self._whole_lines(EVENTS)[skip:]]
+
+    def write_settings(self, settings: Settings) -> None:
+        write_atomically(self.path / CONFIG, settings.to_toml())
+
+    def write_record(self, name: str, record: BaseModel) -> None:
+        write_atomically(self.path / name, record.model_dump_json(indent=2) + "\n")
+
+    def write_nodes(self, results: NodeResults) -> None:
+        write_atomically(self.path / NODES, results.model_dump_json())
+        write_atomically(self.path / "nodes.csv", csv_text(_node_table(results)))
+
+    def append(self, name: str, record: BaseModel) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(record.model_dump_json(exclude_none=True) + "\n")
+
+    def rewind(self, rounds: int) -> None:
+        """Forget the rounds after a checkpoint, and any line that a kill cut short."""
+        for name, keep in ((METRICS, rounds), (EVENTS, None)):
+            lines = self._whole_lines(name)[:keep]
+            write_atomically(self.path / name, b"".join(line + b"\n" for line in lines))
+
+    def _whole_lines(self, name: str) -> list[bytes]:
+        path = self.path / name
+        return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
+
+def _node_table(results: NodeResults) -> list[list[object]]:
+    """A row a node. A value for each class becomes the columns `FIELD:CLASS`."""
+    fields = list(NodeResult.model_fields)
+    first_list = fields.index("train_mix")
+    scalars, lists = fields[:first_list], fields[first_list:]
+    header = [*scalars, *(f"{field}:{name}" for field in lists for name in results.classes)]
+    blank = [None] * len(results.classes)
+    table: list[list[object]] = [list(header)]
+    for node in results.nodes:
+        by_class = [value for field in lists for value in getattr(node, field) or blank]
+        table.append([getattr(node, field) for field in scalars] + by_class)
+    return table

@@ -1,0 +1,150 @@
+"""One typed model behind the flags, settings files and Flower's run config."""
+
+import difflib
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedshift.errors import InputError
+
+FORMAT = 1
+
+Method = Literal["iw-erm", "fedavg", "fedprox", "scaffold", "fedbn", "balanced"]
+Estimator = Literal[
+    "vrls", "oracle", "mlls", "bbse", "bbse-soft", "rlls", "rlls-soft", "cml", "scml", "mapls",
+    "cpmcn",
+]  # fmt: skip
+Scenario = Literal["opposed", "mirrored", "dirichlet", "tweak-one", "iid"]
+Calibration = Literal["bcts", "temperature", "none"]
+Augment = Literal["none", "shift", "shift-flip"]
+Weighting = Literal["resample", "loss"]
+ServerOptimizer = Literal["sgd", "adam"]
+
+
+def option(default: Any, text: str, **limits: Any) -> Any:
+    return Field(default, description=text, **limits)
+
+
+class Settings(BaseModel):
+    """Everything that defines a run. None means "chosen for the data": see `fedshift.defaults`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    dataset: str = option("digits", "digits, fashion-mnist, mnist, cifar10, cifar100, or a path.")
+    data_dir: str = option("~/.cache/fedshift", "Where a named data set lies or is downloaded to.")
+    label: str | None = option(None, "A table's label column.")
+    id: str | None = option(None, "A table's id column, copied to the predictions.")
+    site: str | None = option(None, "Split one table into sites by this column.")
+    scenario: Scenario = option("opposed", "How classes are dealt to nodes.")
+    skew: float | None = option(None, "The dominant class's share: 0.95; digits 0.8.", gt=0, le=1)
+    train_alpha: float = option(0.5, "Dirichlet concentration of training mixes.", gt=0)
+    test_alpha: float = option(0.5, "Dirichlet concentration of test mixes.", gt=0)
+    holdout: float = option(0.1, "Share of training rows kept for calibration.", ge=0, le=0.5)
+    validation: bool = option(False, "For tuning: score on training rows set aside, not test rows.")
+
+    method: Method = option("iw-erm", "The training method.")
+    estimator: Estimator = option("vrls", "How a node estimates its ratio.")
+    predictor: Literal["local", "shared"] = option("local", "Whose model the estimator uses.")
+    weighting: Weighting = option("resample", "Draw rows by weight, or weight their loss.")
+    adapt: Literal["prior", "none", "olsa"] | None = option(
+        None, "Adaptation at each node after training: prior for iw-erm, otherwise none."
+    )
+    calibration: Calibration = option("bcts", "Calibration of the shared model, across nodes.")
+    zeta: float = option(0.2, "Weight of VRLS's entropy term.", ge=0)
+    predictor_model: str = option("mlp", "The local predictor's model.")
+    predictor_steps: int | None = option(None, "The local predictor's Adam steps.", ge=1)
+    predictor_share: float = option(1.0, "Share of rows that train a local predictor.", gt=0, le=1)
+    predictor_rounds: int | None = option(None, "Rounds that train the shared predictor.", ge=1)
+    mu: float = option(0.01, "Weight of FedProx's proximal term.", ge=0)
+    olsa_pull: Literal["estimate", "uniform"] = option(
+        "estimate", "What OLSA pulls toward: the node's own estimate, or uniform as published."
+    )
+    olsa_steps: int = option(30, "OLSA's steps at each node.", ge=1)
+    olsa_lr: float = option(1e-4, "OLSA's Adam learning rate.", gt=0)
+    olsa_gamma: float = option(1.0, "γ of OLSA's loss.", gt=0)
+    olsa_lambda: float = option(10.0, "λ, the strength of OLSA's pull.", ge=0)
+    olsa_beta: float = option(0.1, "β, the weight of OLSA's unlabelled term.", ge=0)
+
+    model: str | None = option(None, "mlp, lenet, cnn, cnn-bn, resnet18, or module:function.")
+    augment: Augment | None = option(None, "Random shifts and flips of training images.")
+    nodes: int = option(5, "Nodes that a scenario deals rows to.", ge=1, le=100_000)
+    nodes_per_round: int = option(10, "Nodes that train in a round; all, if fewer.", ge=1)
+    rounds: int | None = option(None, "Training rounds.", ge=1)
+    local_steps: int | None = option(None, "SGD steps of a node in a round.", ge=1, le=100_000)
+    batch_size: int = option(64, "Rows in a step.", ge=1, le=65_536)
+    lr: float | None = option(None, "The nodes' learning rate.", gt=0, le=1e30)
+    momentum: float | None = option(None, "The nodes' momentum, reset each round.", ge=0, lt=1)
+    weight_decay: float | None = option(None, "The nodes' weight decay.", ge=0)
+    schedule: Literal["cosine", "constant"] = option("cosine", "The nodes' rate over the rounds.")
+    one_gradient: bool = option(False, "Each node contributes one gradient; the server steps.")
+    server_optimizer: ServerOptimizer = option("sgd", "How the server applies the mean update.")
+    server_lr: float | None = option(None, "The server's rate: 1 for sgd, 0.001 for adam.", gt=0)
+    server_weight_decay: float = option(0.0, "The server's weight decay.", ge=0)
+    eval_every: int | None = option(None, "Rounds between evaluations; 0 for the last only.", ge=0)
+    seed: int = option(0, "Fixes partitions, weights and batches.", ge=0, lt=2**62)
+
+    workers: int | None = option(None, "Ray actors; 0 runs in this process.", ge=0, le=1024)
+    threads: int = option(1, "CPU threads of each worker or site.", ge=1, le=1024)
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Where nodes train.")
+    stack: int | None = option(None, "Most nodes trained as one stacked model; 1 for none.", ge=1)
+    ray_address: str | None = option(None, "Join this Ray cluster instead of starting one.")
+    round_timeout: float = option(600.0, "Seconds to wait for real sites' replies.", gt=0)
+    quorum: float = option(1.0, "Share of the nodes asked that must reply.", gt=0, le=1)
+    checkpoint_seconds: float = option(10.0, "Least time between checkpoints.", ge=0)
+    report: bool = option(True, "Write report.html.")
+
+    def to_toml(self) -> str:
+        values = self.model_dump(exclude_none=True)
+        return tomli_w.dumps({"format": FORMAT} | {dashed(k): v for k, v in values.items()})
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def dashed(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    nearest = difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def validated(model: type[Model], *layers: Mapping[str, Any]) -> Model:
+    """Build `model` from layers of values, later ones winning. Keys take dashes or underscores."""
+    values = {key.lower().replace("-", "_"): v for layer in layers for key, v in layer.items()}
+    for key in sorted(values.keys() - model.model_fields.keys()):
+        hint = suggestion(dashed(key), [dashed(name) for name in model.model_fields])
+        raise InputError(f"There is no setting called {dashed(key)}.{hint}")
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = dashed(str(first["loc"][0])) if first["loc"] else "A setting"
+        rule = first["msg"].replace("Input should", "it should")
+        raise InputError(f"{name} cannot be {first['input']!r}: {rule}.") from None
+
+
+def check_format(version: object, path: Path) -> None:
+    if version != FORMAT:
+        raise InputError(
+            f"{path} has format {version!r}, and this fedshift reads format {FORMAT}. "
+            "Upgrade fedshift."
+        )
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The values in a settings file, less its format version."""
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+    check_format(values.pop("format", FORMAT), path)
+    return values

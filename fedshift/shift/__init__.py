@@ -1,0 +1,1 @@
+"""Label-shift mathematics, on NumPy and SciPy alone."""
