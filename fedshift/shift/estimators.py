@@ -1,0 +1,200 @@
+"""Estimators of a target prior from a classifier's probabilities, behind one interface."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from fedshift.arrays import Floats, Ints
+from fedshift.errors import InputError
+from fedshift.shift.em import maximise_likelihood, mixture_shares, normalised, prior_ratio
+
+
+@dataclass(frozen=True)
+class SourceStatistics:
+    """Sums over labelled source rows, so that nodes' statistics add up.
+
+    `hard[i, j]` counts the rows of class j that are predicted as i; `soft[i, j]` sums their
+    probabilities of i.
+    """
+
+    counts: Floats
+    hard: Floats
+    soft: Floats
+
+    @classmethod
+    def of(cls, probs: Floats, labels: Ints) -> Self:
+        classes = probs.shape[1]
+        hard, soft_by_label = np.zeros((2, classes, classes))
+        np.add.at(hard, (probs.argmax(axis=1), labels), 1.0)
+        np.add.at(soft_by_label, labels, probs)
+        return cls(hard.sum(axis=0), hard, soft_by_label.T.copy())
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(
+            self.counts + other.counts, self.hard + other.hard, self.soft + other.soft
+        )
+
+    def reweighted(self, prior: Floats) -> Self:
+        """As if as many rows had followed `prior`. A class with no rows stays empty."""
+        scale = prior_ratio(prior, self.counts)
+        if (total := scale @ self.counts) > 0:
+            scale *= self.counts.sum() / total
+        return type(self)(self.counts * scale, self.hard * scale, self.soft * scale)
+
+
+def _mlls(target: Floats, source: SourceStatistics, reference: Floats | None) -> Floats:
+    """Maximum likelihood (Saerens et al., 2002; Alexandari et al., 2020)."""
+    return maximise_likelihood(target, _reference(source, reference))
+
+
+def _mapls(target: Floats, source: SourceStatistics, reference: Floats | None) -> Floats:
+    """MLLS pulled toward uniform, by a weight that the shift itself sets (Ye et al., 2024)."""
+    reference = _reference(source, reference)
+    likeliest = maximise_likelihood(target, reference)
+    uniform = normalised(np.sign(reference))
+
+    def saturated(prior: Floats, other: Floats, level: float) -> float:
+        """The paper's F(KL(prior ‖ other), level), in a form that also holds at level 1."""
+        held = prior > 0
+        rise = 2 * level * float(prior[held] @ np.log(prior[held] / other[held]))
+        return rise / (1 - level + rise) if rise > 1e-12 else 0.0
+
+    level = 1 - saturated(reference, uniform, 0.2)
+    trust = 0.9 * saturated(likeliest, uniform, level)
+    trust += 0.1 * (1 - saturated(likeliest, reference, level))
+    return maximise_likelihood(target, reference, pull=1 - trust)
+
+
+def _cpmcn(target: Floats, source: SourceStatistics, reference: Floats | None) -> Floats:
+    """The r ≥ 0 that best matches the target mean of f/(r·f) to the prior (Wen et al., 2024)."""
+    from scipy.optimize import minimize
+
+    reference = _reference(source, reference)
+    # The loss is not convex. MLLS makes it zero unless a class sits at the bound, so start there.
+    start = prior_ratio(maximise_likelihood(target, reference), reference)
+    known = reference > 0
+    probs = target[target @ start > 0][:, known]
+
+    def loss(ratio: Floats) -> tuple[float, Floats]:
+        inverse = 1 / np.maximum(probs @ ratio, 1e-30)
+        mismatch = inverse @ probs / len(probs) - reference[known]
+        return float(mismatch @ mismatch), -2 * (probs @ mismatch * inverse**2) @ probs / len(probs)
+
+    ratio = np.zeros(len(reference))
+    ratio[known] = minimize(
+        loss,
+        start[known],
+        jac=True,
+        method="L-BFGS-B",
+        bounds=[(0, None)] * probs.shape[1],
+        options={"ftol": 1e-16, "gtol": 1e-10, "maxiter": 500},
+    ).x
+    return normalised(ratio * reference)
+
+
+def _bbse(joint: Floats, predicted: Floats, rows: float) -> Floats:
+    """Invert the confusion matrix (Lipton et al., 2018); where it is singular, shift least."""
+    change = np.linalg.lstsq(joint, predicted - joint.sum(axis=1), rcond=1e-10)[0]
+    return np.maximum(1 + change, 0) * joint.sum(axis=0)
+
+
+def _rlls(joint: Floats, predicted: Floats, rows: float) -> Floats:
+    """r = 1 + θ minimising ‖Aθ − b‖ + ρ‖θ‖ over θ ≥ −1 (Azizzadenesheli et al., 2019).
+
+    That θ is the ridge solution whose penalty λ satisfies λ‖θ‖ = ρ‖Aθ − b‖: a search in one number.
+    """
+    from scipy.optimize import brentq, nnls
+
+    confidence = np.log(2 * len(joint) / 0.05)
+    rho = 0.03 * (2 * confidence / (3 * rows) + np.sqrt(2 * confidence / rows))
+    identity = np.eye(joint.shape[1])
+
+    def ridge(log_penalty: float) -> Floats:
+        root = np.exp(log_penalty / 2)
+        wanted = np.concatenate([predicted, np.full(len(identity), root)])
+        ratio: Floats = nnls(np.vstack([joint, root * identity]), wanted, maxiter=100_000)[0]
+        return ratio
+
+    def excess(log_penalty: float) -> float:
+        ratio = ridge(log_penalty)
+        penalty = np.exp(log_penalty) * np.linalg.norm(ratio - 1)
+        return float(penalty - rho * np.linalg.norm(joint @ ratio - predicted))
+
+    weakest, strongest = -25.0, 12.0
+    if excess(weakest) >= 0:
+        log_penalty = weakest
+    elif excess(strongest) <= 0:
+        log_penalty = strongest
+    else:
+        log_penalty = brentq(excess, weakest, strongest, xtol=1e-6)
+    shares: Floats = ridge(log_penalty) * joint.sum(axis=0)
+    return shares
+
+
+def _cml(joint: Floats, predicted: Floats, rows: float) -> Floats:
+    """The prior under which the target's predictions are likeliest (Šipka et al., 2022)."""
+    return mixture_shares(joint / joint.sum(axis=0), predicted)
+
+
+def _from_confusion(
+    solve: Callable[[Floats, Floats, float], Floats],
+    target: Floats,
+    source: SourceStatistics,
+    reference: Floats | None,
+    *,
+    soft: bool,
+) -> Floats:
+    """Run `solve(A, μ, source rows)` on the classes that have source rows; the others get 0."""
+    rows, held = _source_rows(source), source.counts > 0
+    if soft:
+        sums, predicted = source.soft, target.mean(axis=0, dtype=np.float64)
+    else:
+        sums = source.hard
+        predicted = np.bincount(target.argmax(axis=1), minlength=len(held)) / len(target)
+    joint = sums[:, held] / rows
+    shares = np.zeros(len(held))
+    if predicted @ joint.sum(axis=1) > 0:
+        shares[held] = solve(joint, predicted, rows)
+    # Predictions that no source row ever got are no evidence of a shift among the source's classes.
+    return normalised(shares if shares.any() else source.counts)
+
+
+def _reference(source: SourceStatistics, given: Floats | None) -> Floats:
+    return source.soft.sum(axis=1) / _source_rows(source) if given is None else given
+
+
+def _source_rows(source: SourceStatistics) -> float:
+    if not source.counts.any():
+        raise InputError("This estimator needs labelled source rows, and has none. Hold some out.")
+    return float(source.counts.sum())
+
+
+ESTIMATORS: dict[str, Callable[[Floats, SourceStatistics, Floats | None], Floats]] = {
+    "mlls": _mlls,
+    "bbse": partial(_from_confusion, _bbse, soft=False),
+    "bbse-soft": partial(_from_confusion, _bbse, soft=True),
+    "rlls": partial(_from_confusion, _rlls, soft=False),
+    "rlls-soft": partial(_from_confusion, _rlls, soft=True),
+    "cml": partial(_from_confusion, _cml, soft=False),
+    "scml": partial(_from_confusion, _cml, soft=True),
+    "mapls": _mapls,
+    "cpmcn": _cpmcn,
+}
+
+
+def estimate(
+    name: str, target_probs: Floats, source: SourceStatistics, reference_prior: Floats | None = None
+) -> Floats:
+    """The target's prior by the estimator `name`.
+
+    `reference_prior` is the prior that the probabilities refer to. Only mlls, mapls and cpmcn use
+    it, and by default they take the source's mean probabilities.
+    """
+    if name not in ESTIMATORS:
+        raise InputError(f"There is no estimator called {name}. Use {', '.join(ESTIMATORS)}.")
+    if len(target_probs) == 0:
+        raise InputError("There are no target rows to estimate from. Give at least one.")
+    return ESTIMATORS[name](target_probs, source, reference_prior)
