@@ -1,0 +1,152 @@
+"""One-step label shift adaptation (Fan, Ouyang, Luo, Zhang and Hou).
+
+The classifier h and the class weights w are learnt together. The lower level has a closed
+form in h, so autograd carries the paper's implicit gradient (equation 16) through it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import softmax
+from torch import Tensor, nn
+
+from fedshift.arrays import Floats
+from fedshift.errors import DivergedError
+from fedshift.learning.adam import Adam
+
+# For γ < 1 the loss grows as a power of 1/h. It is cut off where that power reaches e⁵.
+LARGEST_LOG_POWER = 5.0
+
+
+@dataclass(frozen=True)
+class OlsaSettings:
+    steps: int
+    lr: float
+    gamma: float
+    lam: float
+    beta: float
+    batch_size: int
+
+
+def gamma_loss(log_probs: Tensor, gamma: float) -> Tensor:
+    """γ/(γ−1)·(1 − h^(1−1/γ)) for each entry; −log h at γ = 1 (equation 8)."""
+    if gamma == 1:
+        return -log_probs
+    power = 1 - 1 / gamma
+    return -torch.expm1((power * log_probs).clamp(max=LARGEST_LOG_POWER)) / power
+
+
+def class_weights(target_probs: Tensor, source_prior: Tensor, pull: Tensor, lam: float) -> Tensor:
+    """w = (mean h + λu) / ((1 + λ)p), which solves the lower level (equation 13)."""
+    return (target_probs.mean(0) + lam * pull) / ((1 + lam) * source_prior)
+
+
+def debiased_risk(
+    *,
+    source_losses: Tensor,
+    source_y: Tensor,
+    source_probs: Tensor,
+    target_losses: Tensor,
+    target_probs: Tensor,
+    weights: Tensor,
+    beta: float,
+) -> Tensor:
+    """mean w(y)·L(h, y) + β(H_t − H_s) (equation 4). Losses are L(h, c), a row by a class."""
+    weighted = weights * source_losses
+    labelled = weighted.gather(1, source_y[:, None]).mean()
+    on_target = (target_probs * target_losses).sum(1).mean()
+    on_source = (source_probs * weighted).sum(1).mean()
+    return labelled + beta * (on_target - on_source)
+
+
+def objective(
+    source_logits: Tensor,
+    target_logits: Tensor,
+    *,
+    source_y: Tensor,
+    source_probs: Tensor,
+    source_prior: Tensor,
+    pull: Tensor,
+    settings: OlsaSettings,
+) -> Tensor:
+    """The upper level with the lower level's solution put in (equation 14)."""
+    target_log_probs = target_logits.log_softmax(1)
+    target_probs = target_log_probs.exp()
+    return debiased_risk(
+        source_losses=gamma_loss(source_logits.log_softmax(1), settings.gamma),
+        source_y=source_y,
+        source_probs=source_probs,
+        target_losses=gamma_loss(target_log_probs, settings.gamma),
+        target_probs=target_probs,
+        weights=class_weights(target_probs, source_prior, pull, settings.lam),
+        beta=settings.beta,
+    )
+
+
+def fit_olsa(
+    model: nn.Module,
+    *,
+    source_x: Tensor,
+    source_y: Tensor,
+    target_x: Tensor,
+    source_probs: Tensor,
+    scale: float,
+    offset: Tensor,
+    pull: Tensor,
+    settings: OlsaSettings,
+    rng: np.random.Generator,
+) -> None:
+    """Train `model` in place, with h = softmax(scale·model(x) + offset) over the held classes.
+
+    `source_probs` is the frozen source model on `source_x`, and `pull` the prior u that the
+    weights are drawn toward. Both cover every class. The model is left in evaluation mode.
+    """
+    # Batch norm keeps its statistics: a skewed or tiny batch would spoil them.
+    model.eval()
+    held, labels, counts = source_y.unique(return_inverse=True, return_counts=True)
+    if len(held) < 2 or not len(target_x):
+        return
+    offset = offset.to(source_x)[held]
+    pull = _renormalised(pull.to(source_x)[held])
+    source_probs = _renormalised(source_probs.to(source_x)[:, held])
+    source_prior = counts.to(source_x) / len(labels)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = Adam(parameters, settings.lr)
+    for _ in range(settings.steps):
+        source, target = (batch_of(x, settings.batch_size, rng) for x in (source_x, target_x))
+        logits = scale * model(torch.cat([source_x[source], target_x[target]]))[:, held] + offset
+        loss = objective(
+            logits[: len(source)],
+            logits[len(source) :],
+            source_y=labels[source],
+            source_probs=source_probs[source],
+            source_prior=source_prior,
+            pull=pull,
+            settings=settings,
+        )
+        if not loss.isfinite():
+            raise DivergedError("OLSA's loss is not finite. Lower --olsa-lr.")
+        optimizer.step(torch.autograd.grad(loss, parameters, materialize_grads=True))
+
+
+def batch_of(rows: Tensor, size: int, rng: np.random.Generator) -> Tensor:
+    """Positions of `size` different rows, or of all if there are fewer."""
+    picked = rng.choice(len(rows), min(size, len(rows)), replace=False)
+    return torch.from_numpy(picked).to(rows.device)
+
+
+def keep_absent_classes(
+    corrected_probs: Floats, olsa_logits: Floats, held: NDArray[np.bool_]
+) -> Floats:
+    """Classes that a node lacks keep their prior-corrected probability; h shares out the rest."""
+    probs = np.array(corrected_probs, dtype=np.float64)
+    if held.any():
+        probs[:, held] = probs[:, held].sum(1, keepdims=True) * softmax(olsa_logits[:, held], 1)
+    return probs
+
+
+def _renormalised(probs: Tensor) -> Tensor:
+    probs = probs.clamp(min=1e-30)
+    return probs / probs.sum(-1, keepdim=True)
