@@ -1,0 +1,120 @@
+"""report.html: titled sections of tables and figures, in one file that requests nothing."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from cycler import cycler
+from matplotlib.figure import Figure
+
+from fedshift.files import file_stem, write_atomically
+from fedshift.runs.report.table import Bold, Table
+
+WIDTH = 9.0  # inches: the page's column, so that text has one size in every figure
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
+COLOURS = (
+    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5b3f9e", "#8c6d31",
+)  # fmt: skip
+INK, GREY = "#1f2933", "#b8c0c8"
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a $ in a class name is a dollar sign
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedshift",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.titlelocation": "left",
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#7b8794",
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "#e9ecef",
+    "legend.frameon": False,
+    "lines.linewidth": 1.6,
+    **{f"{axis}tick.color": "#7b8794" for axis in "xy"},
+    **{f"{axis}tick.labelcolor": INK for axis in "xy"},
+    **{f"{axis}tick.labelsize": 8 for axis in "xy"},
+    **{f"{axis}tick.major.width": 0.6 for axis in "xy"},
+}
+UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`draw` fills an empty figure in the house style, in which $…$ is plain text."""
+
+    name: str  # of its files under figures/
+    caption: str
+    draw: Callable[[Figure], object]
+    height: float = 3.0
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: Sequence[str | Table | Plot]  # a string is a paragraph
+    folded: bool = False
+
+
+def write_page(
+    folder: Path,
+    title: str,
+    sections: Sequence[Section],
+    *,
+    subtitle: str = "",
+    headline: Mapping[str, str | None] | None = None,
+    notices: Sequence[str] = (),
+    pdf: bool = True,
+) -> None:
+    """Write report.html, and each plot under figures/ as SVG and, with `pdf`, as PDF."""
+
+    def embedded(plot: Plot) -> str:
+        svg = _save(plot, folder / "figures", ("svg", "pdf") if pdf else ("svg",))
+        return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.tests["bold"] = lambda cell: isinstance(cell, Bold)
+    environment.tests["table"] = lambda part: isinstance(part, Table)
+    page = environment.get_template("page.html").render(
+        title=title,
+        subtitle=subtitle,
+        headline={name: value for name, value in (headline or {}).items() if value},
+        notices=notices,
+        sections=[section for section in sections if section.parts],
+        embedded=embedded,
+        version=version("fedshift"),
+    )
+    write_atomically(folder / "report.html", page)
+
+
+def _save(plot: Plot, folder: Path, kinds: Sequence[str]) -> bytes:
+    """Write the plot's files, and return its SVG."""
+    files = {kind: io.BytesIO() for kind in kinds}
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        # The SVG keeps text as text, so the browser finds a font for any script.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure((WIDTH, plot.height), layout="constrained")
+        plot.draw(figure)
+        for kind, file in files.items():
+            figure.savefig(file, format=kind, metadata=UNDATED[kind])
+            figure.set_layout_engine("none")
+            write_atomically(folder / f"{file_stem(plot.name)}.{kind}", file.getvalue())
+    return files["svg"].getvalue()
