@@ -1,0 +1,45 @@
+"""When two spellings name the same class, category, column or site."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+
+def tidy(name: str) -> str:
+    """`name` without stray spaces, and 2.0 as 2, which is how exports often spell a class."""
+    name = " ".join(unicodedata.normalize("NFC", name).split())
+    whole_number = re.fullmatch(r"(-?\d+)[.,]0{1,2}", name)
+    return whole_number[1] if whole_number else name
+
+
+def key(name: str) -> str:
+    """The same for all spellings of one name."""
+    return tidy(name).casefold()
+
+
+def natural_order(name: str) -> tuple[float, list[str | tuple[int, str]], str]:
+    """Sorts -1 before 0, and "stage 2" before "stage 10"."""
+    folded = key(name)
+    value = float(folded) if re.fullmatch(r"-?\d+(\.\d+)?", folded) else float("inf")
+    parts = re.split(r"0*(\d+)", folded)
+    return value, [(len(part), part) if i % 2 else part for i, part in enumerate(parts)], folded
+
+
+def commonest_spellings(counts: Iterable[tuple[str, int]]) -> dict[str, str]:
+    """From each key to the spelling that most rows use, in order of first appearance."""
+    spellings: dict[str, Counter[str]] = {}
+    for name, count in counts:
+        spellings.setdefault(key(name), Counter())[tidy(name)] += count
+    return {k: max(sorted(used), key=used.__getitem__) for k, used in spellings.items()}
+
+
+def shown(text: str) -> str:
+    """A user's text for a message: quoted, short, and with no control characters."""
+    return repr(text if len(text) <= 40 else f"{text[:39]}…")
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    first = [shown(name) for name in names]
+    more = f" and {len(first) - most:,} more" if len(first) > most else ""
+    return ", ".join(first[:most]) + more

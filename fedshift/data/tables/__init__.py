@@ -1,0 +1,1 @@
+"""Tables as people save them. Only `columns` and `encoding` are free of pyarrow."""

@@ -1,0 +1,150 @@
+"""Finding the separator and the header of a CSV file, and reading the cells below it."""
+
+import csv
+import io
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+
+import charset_normalizer
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from fedshift.arrays import Ints
+from fedshift.data.limits import MOST_COLUMNS
+from fedshift.data.tables.numbers import evident_mark, marks_that_fit
+from fedshift.errors import InputError
+
+# The comma comes last, because it loses a tie: it is also a decimal mark.
+SEPARATORS = "\t;|,"
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+SAMPLE_ROWS = 200
+SAMPLE_CHARACTERS = 2**19
+
+Sample = dict[int, list[str]]  # the first rows that are not empty, by their number from 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    encoding: str
+    separator: str
+    header_line: int
+    header: list[str]
+    decimal_mark: str | None
+
+
+def check_width(path: Path, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise InputError(
+            f"{path} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. "
+            "Remove some, or save the numbers as .npz."
+        )
+
+
+def find_layout(path: Path) -> Layout:
+    match = charset_normalizer.from_bytes(
+        path.read_bytes(), cp_isolation=ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise InputError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
+    with path.open(encoding=match.encoding, newline="") as file:
+        start = file.read(SAMPLE_CHARACTERS).lstrip("\ufeff")
+    samples = {separator: _sample(start, separator) for separator in SEPARATORS}
+    separator = max(SEPARATORS, key=lambda s: _regularity(samples[s]))
+    sample = samples[separator]
+    if not sample:
+        raise InputError(f"{path} is empty. It needs a header and rows below it.")
+    line = _header_line(sample)
+    header = sample[line]
+    check_width(path, len(header))
+    body = [row for number, row in sample.items() if number > line]
+    width = _commonest_width(body or [header])[0]
+    # A separator may end the header alone, or every row but the header.
+    if not any(header[width:]) and not any(any(row[len(header) :]) for row in body):
+        header = (header + [""] * width)[:width]
+    mark = evident_mark(cell for row in body for cell in row)
+    return Layout(match.encoding, separator, line, header, mark)
+
+
+def read_cells(path: Path, layout: Layout) -> tuple[list[pa.ChunkedArray], Ints]:
+    """The columns below the header as typed, and each row's number in the file."""
+    names = [str(position) for position in range(len(layout.header))]
+    skipped: list[int] = []
+    ragged: list[pyarrow.csv.InvalidRow] = []
+
+    def skip_if_empty(row: pyarrow.csv.InvalidRow) -> str:
+        if row.number > layout.header_line and row.text.strip(f'{layout.separator} \t"\x1a'):
+            ragged.append(row)
+            return "error"
+        skipped.append(row.number)
+        return "skip"
+
+    try:
+        table = pyarrow.csv.read_csv(
+            path,
+            pyarrow.csv.ReadOptions(
+                column_names=names, encoding=layout.encoding, use_threads=False, block_size=2**23
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.separator,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=skip_if_empty,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        cause = "a quotation mark is never closed, or a row is longer than 8 MB"
+        if ragged:
+            cause = (
+                f"row {ragged[0].number} has {ragged[0].actual_columns} cells, and the header in "
+                f"row {layout.header_line} has {len(names)}. Correct or delete that row; a cell "
+                f"that holds {layout.separator!r} needs quotation marks"
+            )
+        raise InputError(f"Cannot read {path}: {cause}.") from None
+    lines = np.delete(np.arange(len(table) + len(skipped) + 1), [0, *skipped])
+    last_cell = table.columns[-1][-1].as_py() if len(table) else ""
+    if last_cell.endswith("\n") and layout.separator in last_cell:
+        raise InputError(f"{path}, row {lines[-1]}: a quotation mark is never closed. Close it.")
+    first = int(np.searchsorted(lines, layout.header_line, side="right"))
+    return table.slice(first).columns, lines[first:]
+
+
+def _sample(start: str, separator: str) -> Sample:
+    reader = csv.reader(io.StringIO(start, newline=""), delimiter=separator)
+    sample: Sample = {}
+    try:
+        for number, row in enumerate(islice(reader, SAMPLE_ROWS), 1):
+            if any(cell.strip(f"{SEPARATORS} ") for cell in row):
+                sample[number] = [cell.strip() for cell in row]
+    except csv.Error:
+        pass  # An overlong cell ends the sample.
+    return sample
+
+
+def _commonest_width(rows: list[list[str]]) -> tuple[int, int]:
+    """The commonest number of cells, and how many rows have it."""
+    widths = Counter(map(len, rows))
+    return max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
+
+
+def _regularity(sample: Sample) -> int:
+    """How many rows a separator cuts into the same number of cells."""
+    return _commonest_width([row for row in sample.values() if len(row) > 1])[1]
+
+
+def _header_line(sample: Sample) -> int:
+    """The first row that is no title. A title fills few cells, or fewer than the words below it."""
+    filled = {number: sum(map(bool, row)) for number, row in sample.items()}
+    usual = float(np.median(list(filled.values())))
+    for line, below in pairwise(sample):
+        above_header = (
+            sample[line][0]
+            and filled[below] > filled[line]
+            and not any(map(marks_that_fit, sample[below]))
+        )
+        if 2 * filled[line] > usual and not above_header:
+            return line
+    return max(sample, key=filled.__getitem__)

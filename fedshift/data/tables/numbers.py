@@ -1,0 +1,71 @@
+"""Numbers as spreadsheets write them: 1.5, 1,5, 1 234,5, $1,234.50 and 15%."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedshift.arrays import Floats
+
+OTHER_MARK = {".": ",", ",": "."}
+SPACES = " \u00a0\u202f"
+CURRENCIES = "$€£¥"
+
+
+def _grammar(mark: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}([{OTHER_MARK[mark]}'’{SPACES}]\d{{3}})+"
+    digits = rf"(({grouped}|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
+    unit = f"[{SPACES}]?[{CURRENCIES}%]"
+    return rf"^[-+−]?([{CURRENCIES}][{SPACES}]?)?{digits}({unit})?$"
+
+
+GRAMMARS = {mark: _grammar(mark) for mark in OTHER_MARK}
+
+
+def marks_that_fit(cell: str) -> set[str]:
+    """The decimal marks under which `cell` is a number."""
+    return {mark for mark, grammar in GRAMMARS.items() if re.match(grammar, cell)}
+
+
+def evident_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark, if some cells can be read with it alone and none with the other alone."""
+    evident = {fits.pop() for fits in map(marks_that_fit, set(cells)) if len(fits) == 1}
+    return evident.pop() if len(evident) == 1 else None
+
+
+def read_numbers(cells: pa.Array, mark: str | None) -> tuple[Floats, int | None]:
+    """Text as numbers, with NaN for all else; and the position of a cell that could be two numbers.
+
+    `mark` is the file's decimal mark. It settles 1,234 where the column's own cells do not.
+    """
+    if mark != "," or not pc.any(pc.match_substring(cells, ".")).as_py():
+        plain = pc.replace_substring(cells, ",", ".") if mark == "," else cells
+        with contextlib.suppress(pa.ArrowInvalid):
+            plain[:100].cast(pa.float64())  # A cast that fails is slow, so words fail here.
+            return as_floats(plain), None
+    coded = cells.dictionary_encode()
+    point, comma = (np.append(_read_with(coded.dictionary, m), np.nan) for m in ".,")
+    codes = coded.indices.fill_null(-1).to_numpy()
+    only_point, only_comma = np.isnan(comma) > np.isnan(point), np.isnan(point) > np.isnan(comma)
+    if only_point.any() != only_comma.any():
+        mark = "." if only_point.any() else ","
+    unsure = (np.abs(point - comma) > 0)[codes]
+    if mark is None and unsure.any():
+        return point[codes], int(unsure.argmax())
+    return np.where(only_comma | (~only_point & (mark == ",")), comma, point)[codes], None
+
+
+def as_floats(cells: pa.Array) -> Floats:
+    values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _read_with(cells: pa.Array, mark: str) -> Floats:
+    plain = pc.if_else(pc.match_substring_regex(cells, GRAMMARS[mark]), cells, None)
+    plain = pc.replace_substring(plain, "−", "-")
+    plain = pc.replace_substring_regex(plain, f"[^-+0-9eE{mark}]", "")
+    values = as_floats(pc.replace_substring(plain, ",", "."))
+    return np.where(pc.ends_with(cells, "%").to_numpy(zero_copy_only=False), values / 100, values)

@@ -1,0 +1,155 @@
+"""A CSV, TSV or Parquet file as named columns, with messages that name the file and the row."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedshift.arrays import Floats, Ints
+from fedshift.data.limits import MOST_BYTES
+from fedshift.data.names import key, listed, shown, tidy
+from fedshift.data.tables.delimited import check_width, find_layout, read_cells
+from fedshift.data.tables.numbers import as_floats, read_numbers
+from fedshift.errors import InputError
+from fedshift.settings import suggestion
+
+BLANKS = ("", "?", "NA", "N/A", "#N/A", "<NA>", "NaN", "NULL")
+BLANK_SPELLINGS = [spell(word) for word in BLANKS for spell in (str, str.lower, str.title)]
+NOT_TABLES = (".xlsx", ".xls", ".xlsm", ".ods", ".json", ".zip", ".gz", ".bz2", ".xz", ".pkl")
+
+
+@dataclass(frozen=True, eq=False)
+class RawTable:
+    """The named columns and the rows that are not empty. Methods take names from `header`."""
+
+    path: Path
+    cells: dict[str, pa.ChunkedArray]  # as typed in a CSV file, and of any type from Parquet
+    lines: Ints  # each row's number in the file, as a spreadsheet shows it
+    decimal_mark: str | None
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def header(self) -> list[str]:
+        return list(self.cells)
+
+    def find(self, name: str) -> str | None:
+        """The header's spelling of `name`, whatever its letter case and spaces."""
+        wanted = key(name)
+        return next((column for column in self.cells if key(column) == wanted), None)
+
+    def require(self, name: str) -> str:
+        if (column := self.find(name)) is None:
+            raise InputError(
+                f"{self.path} has no column {shown(name)}. Its header has {listed(self.cells, 20)}."
+                + suggestion(name, self.header)
+            )
+        return column
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, row {self.lines[row]}"
+
+    def typed(self, column: str) -> pa.Array:
+        """A column's cells as text, unchanged."""
+        try:
+            return self.cells[column].cast(pa.large_string()).combine_chunks().fill_null("")
+        except pa.ArrowException:
+            raise InputError(
+                f"{self.path}: column {shown(column)} holds {self.cells[column].type}, not numbers "
+                "or text. Remove it."
+            ) from None
+
+    def text(self, column: str) -> pa.Array:
+        """A column's cells without the spaces around them, and null for a blank such as NA."""
+        cells = pc.utf8_trim_whitespace(self.typed(column))
+        return pc.if_else(pc.is_in(cells, pa.array(BLANK_SPELLINGS, cells.type)), None, cells)
+
+    def numbers_and_words(self, column: str) -> tuple[Floats, pa.Array]:
+        """A column's finite numbers, NaN elsewhere; and its other cells, null elsewhere."""
+        cells = self.cells[column]
+        if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
+            if not pc.any(pc.is_inf(cells)).as_py():
+                return as_floats(cells.combine_chunks()), pa.nulls(len(self), pa.large_string())
+        text = self.text(column)
+        values, unsure = read_numbers(text, self.decimal_mark)
+        if unsure is not None:
+            raise InputError(
+                f"{self.where(unsure)}: {shown(text[unsure].as_py())} in column {shown(column)} "
+                "may have a decimal mark or a thousands separator. Save the numbers with a decimal "
+                "point and no thousands separators."
+            )
+        return values, pc.if_else(np.isnan(values), text, None)
+
+    def numbers(self, column: str) -> Floats:
+        """A column of finite numbers, with NaN for a blank. Any other cell is an InputError."""
+        values, words = self.numbers_and_words(column)
+        if words.null_count < len(words):
+            row = pc.index(words.is_valid(), True).as_py()
+            raise InputError(
+                f"{self.where(row)}: {shown(words[row].as_py())} in column {shown(column)} is not "
+                "a number. Correct it."
+            )
+        return values
+
+
+def read_table(path: Path) -> RawTable:
+    """The table in `path`, which has at least one row."""
+    if path.suffix.lower() in NOT_TABLES:
+        raise InputError(f"Cannot read {path}, a {path.suffix} file. Save it as CSV or Parquet.")
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise InputError(f"{path} is over the limit of {MOST_BYTES >> 30} GB. Use fewer rows.")
+        if path.suffix.lower() in (".parquet", ".pq"):
+            header, columns = _read_parquet(path)
+            return _named(path, header, columns, np.arange(len(columns[0])) + 1, None)
+        layout = find_layout(path)
+        columns, lines = _without_empty_rows(*read_cells(path, layout))
+        return _named(path, layout.header, columns, lines, layout.decimal_mark)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def _read_parquet(path: Path) -> tuple[list[str], list[pa.ChunkedArray]]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            check_width(path, len(file.schema_arrow))
+            table = file.read(use_threads=False)
+    except pa.ArrowException:
+        raise InputError(f"{path} is cut off, damaged or not Parquet. Save it again.") from None
+    if not table.columns:
+        raise InputError(f"{path} is empty. It needs columns and rows.")
+    # pandas saves its unnamed index under such a name.
+    header = ["" if name.startswith("__index_level_") else name for name in table.column_names]
+    return header, table.columns
+
+
+def _without_empty_rows(
+    columns: list[pa.ChunkedArray], lines: Ints
+) -> tuple[list[pa.ChunkedArray], Ints]:
+    empty = np.ones(len(lines), bool)
+    for column in columns:
+        empty &= pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy()
+        if not empty.any():
+            return columns, lines
+    for position, column in enumerate(columns):  # in place, to hold one spare column at a time
+        columns[position] = column.filter(~empty)
+    return columns, lines[~empty]
+
+
+def _named(
+    path: Path, header: list[str], columns: list[pa.ChunkedArray], lines: Ints, mark: str | None
+) -> RawTable:
+    if not len(lines):
+        raise InputError(f"{path} is empty below its header. It needs at least one row.")
+    seen: set[str] = set()
+    for name in filter(key, header):
+        if key(name) in seen:
+            raise InputError(f"{path} has two columns called {shown(name)}. Rename one.")
+        seen.add(key(name))
+    cells = {tidy(name): cells for name, cells in zip(header, columns, strict=True) if key(name)}
+    return RawTable(path, cells, lines, mark)
