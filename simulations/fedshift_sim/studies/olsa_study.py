@@ -1,0 +1,187 @@
+"""Table 1 of the OLSA paper: a shifted source, a uniform target, and eleven ways to bridge them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+import torch
+
+from fedshift.arrays import Floats, Ints
+from fedshift.data.schema import encode
+from fedshift.errors import InputError
+from fedshift.learning.metrics import accuracy, macro_f1
+from fedshift.learning.olsa import OlsaSettings, class_weights, fit_olsa
+from fedshift.runs.trained import softmax, uniform
+from fedshift.seeds import derive_seed, generator
+from fedshift.settings import Calibration, validated
+from fedshift.shift.em import correct
+from fedshift.shift.estimators import ESTIMATORS
+from fedshift.shift.weights import floored, shares
+from fedshift_sim.studies import olsa_report
+from fedshift_sim.studies.bench import (
+    Bench,
+    Posteriors,
+    counts_of,
+    draw_apart,
+    mostly_one,
+    ratio_error,
+)
+from fedshift_sim.studies.ledger import Row, open_ledger
+from fedshift_sim.studies.settings import OlsaStudySettings
+
+Part = Literal["validation", "target"]
+CALIBRATIONS: tuple[Calibration, ...] = get_args(Calibration)
+
+
+class Shift(NamedTuple):
+    symbol: Literal["α", "ρ"]
+    strength: float
+
+    def __str__(self) -> str:
+        return f"{self.symbol} = {self.strength:g}"
+
+    def prior(self, classes: int, rng: np.random.Generator) -> Floats:
+        if self.symbol == "α":
+            return rng.dirichlet(np.full(classes, self.strength))
+        return mostly_one(self.strength, classes, rng)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A method with its settings: γ and λ for OLSA, the other two for a two-step estimator."""
+
+    method: str
+    gamma: float | None = None
+    lam: float | None = None
+    calibration: Calibration | None = None
+    retrain: bool | None = None  # on the weighted loss, instead of correcting the output
+
+
+class Draw:
+    """One sample of a shift, with the source model that every method starts from."""
+
+    def __init__(self, bench: Bench, settings: OlsaStudySettings, shift: Shift, seed: int) -> None:
+        rng = generator(seed, "draw")
+        self.settings = settings
+        self.source = source = bench.source(shift.prior(bench.classes, rng), seed)
+        counts = counts_of(uniform(bench.classes), settings.test_rows, 1, rng)
+        (target,) = draw_apart(bench.splits[1], [counts], rng)
+        self._target_labels = target.labels
+        self.features = {
+            part: torch.from_numpy(encode(rows, source.schema)).to(source.model.device)
+            for part, rows in (("validation", source.validation), ("target", target))
+        }
+        self.start = source.fit(source.model.read(), settings.predictor_steps, settings.lr)
+        self.source_probs = softmax(source.model.logits(source.training.features))
+        self.logits = {part: source.model.logits(x) for part, x in self.features.items()}
+        self.posteriors = {
+            kind: Posteriors.of(source, kind, **self.logits) for kind in CALIBRATIONS
+        }
+
+    def search(self) -> list[Row]:
+        """Each method's best settings on the validation rows, weighted by one fixed MLLS ratio."""
+        labels = self.source.validation.labels
+        ratio = self.posteriors["bcts"].estimate("mlls") / np.bincount(labels)
+
+        def best(choices: Iterable[Choice]) -> Choice:
+            return best_on_validation(
+                choices, lambda choice: self._outputs(choice, "validation"), labels, ratio
+            )
+
+        chosen = [Choice("none")]
+        for name in ESTIMATORS:
+            correcting = best(Choice(name, calibration=k, retrain=False) for k in CALIBRATIONS)
+            chosen.append(best([correcting, replace(correcting, retrain=True)]))
+        grid = product(self.settings.gammas, self.settings.lambdas)
+        chosen.append(best(Choice("olsa", gamma, lam) for gamma, lam in grid))
+        return [asdict(choice) for choice in chosen]
+
+    def score(self, choice: Choice) -> Row:
+        outputs, labels = self._outputs(choice, "target"), self._target_labels
+        prior = self.source.prior
+        if choice.calibration:
+            estimated = self.posteriors[choice.calibration].estimate(choice.method)
+        elif choice.lam is not None:
+            arguments = (softmax(outputs), prior, uniform(len(prior)))
+            estimated = prior * class_weights(*map(torch.from_numpy, arguments), choice.lam).numpy()
+        else:
+            estimated = prior
+        return {
+            "macro_f1": macro_f1(labels, outputs.argmax(axis=1)),
+            "accuracy": accuracy(labels, outputs.argmax(axis=1)),
+            "weight_error": ratio_error(estimated, shares(np.bincount(labels)), prior),
+        }
+
+    def _outputs(self, choice: Choice, part: Part) -> Floats:
+        """Logits, or probabilities where the output is corrected."""
+        source, settings = self.source, self.settings
+        if choice.calibration:
+            posteriors = self.posteriors[choice.calibration]
+            estimated = floored(posteriors.estimate(choice.method))
+            if not choice.retrain:
+                reference = posteriors.validation.mean(axis=0)
+                return correct(getattr(posteriors, part), reference, estimated)
+            weights = estimated / source.prior
+            source.fit(self.start, settings.olsa_steps, settings.olsa_lr, weights=weights)
+        elif choice.gamma is not None and choice.lam is not None:
+            self._fit_olsa(choice.gamma, choice.lam)
+        else:
+            return self.logits[part]
+        return source.model.logits(self.features[part])
+
+    def _fit_olsa(self, gamma: float, lam: float) -> None:
+        """The published form: from the source model as it is, toward the uniform prior."""
+        source, settings, classes = self.source, self.settings, len(self.source.prior)
+        source.model.load(self.start)
+        fit_olsa(
+            source.model.module,
+            source_x=source.training.features,
+            source_y=torch.from_numpy(source.training.labels).to(source.model.device),
+            target_x=self.features["target"],
+            source_probs=self.start.new_tensor(self.source_probs),
+            scale=1.0,
+            offset=self.start.new_zeros(classes),
+            pull=self.start.new_ones(classes),
+            settings=OlsaSettings(
+                settings.olsa_steps, settings.olsa_lr, gamma, lam, settings.olsa_beta,
+                settings.batch_size,
+            ),
+            rng=generator(source.seed, "olsa"),
+        )  # fmt: skip
+
+
+def best_on_validation(
+    choices: Iterable[Choice], outputs: Callable[[Choice], Floats], labels: Ints, ratio: Floats
+) -> Choice:
+    """The first choice with the highest accuracy, when a row of class y counts ratio[y] times."""
+    return max(choices, key=lambda c: float(ratio[labels] @ (outputs(c).argmax(axis=1) == labels)))
+
+
+def run(values: dict[str, Any], out: Path) -> None:
+    settings = validated(OlsaStudySettings, values)
+    shifts = [Shift("α", a) for a in settings.alphas] + [Shift("ρ", r) for r in settings.rhos]
+    if not shifts:
+        raise InputError("The study has no shift. Give alphas or rhos a value.")
+    draw = partial(Draw, Bench(settings), settings)
+
+    def search(shift: Shift) -> list[Row]:
+        return draw(shift, derive_seed(100, "search", str(shift))).search()
+
+    def scores(shift: Shift, seed: int, chosen: list[Row]) -> list[Row]:
+        drawn, place = (
+            draw(shift, derive_seed(seed, str(shift))),
+            {"shift": str(shift), "seed": seed},
+        )
+        return [place | choice | drawn.score(Choice(**choice)) for choice in chosen]
+
+    rows: list[Row] = []
+    with open_ledger(settings, out) as ledger:
+        for shift in dict.fromkeys(shifts):
+            chosen = ledger.once(f"{shift}, search", partial(search, shift))
+            for seed in settings.drawn_seeds:
+                rows += ledger.once(f"{shift}, seed {seed}", partial(scores, shift, seed, chosen))
+        ledger.publish("OLSA and the two-step estimators", rows, olsa_report.sections(rows))
