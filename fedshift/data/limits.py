@@ -5,6 +5,7 @@ MOST_CLASSES = 1_000
 MOST_CATEGORIES = 1_000  # of one column
 MOST_INPUTS = 20_000  # of the model, once a table's categories are spread over columns
 MOST_NAME_LENGTH = 200  # of a class or a category
+MOST_VALUES_IN_A_ROW = 2**20  # of an array
 MOST_BYTES = 8 * 2**30  # of one file, or of one set of images once decoded
 
 # Aggregates of fewer rows than these say too much about each of them, and stay at the site.

@@ -43,3 +43,8 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     first = [shown(name) for name in names]
     more = f" and {len(first) - most:,} more" if len(first) > most else ""
     return ", ".join(first[:most]) + more
+
+
+def is_hidden(file_name: str) -> bool:
+    """Whether a file or folder is one that a system or an editor left behind."""
+    return file_name.startswith((".", "~$", "__MACOSX"))

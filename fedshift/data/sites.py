@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedshift.arrays import Ints
+from fedshift.data.tables.columns import Table
 from fedshift.seeds import generator
 
 UNLABELLED = -1
@@ -16,11 +17,13 @@ UNLABELLED = -1
 class Rows:
     """Some rows of a pool. Subsets share the pool, so 2,000 nodes hold one copy of a data set."""
 
-    pool: NDArray[Any]  # images as (rows, channels, height, width), or vectors as (rows, features)
+    pool: NDArray[Any] | Table  # images as (rows, channels, height, width), or (rows, features)
     pool_labels: Ints  # positions in `classes`, or UNLABELLED
     classes: tuple[str, ...]
     picked: Ints
-    pool_ids: NDArray[Any] | None = None
+    pool_ids: NDArray[Any] | None = None  # without them, a row's id is its number from 1
+    id_name: str = "row"
+    left_out: int = 0  # rows of the file that lack the label which training needs
 
     def __len__(self) -> int:
         return len(self.picked)
@@ -39,7 +42,7 @@ class Rows:
         return self.subset(np.sort(order[count:])), self.subset(np.sort(order[:count]))
 
 
-def whole(pool: NDArray[Any], labels: NDArray[Any], classes: tuple[str, ...]) -> Rows:
+def whole(pool: NDArray[Any] | Table, labels: NDArray[Any], classes: tuple[str, ...]) -> Rows:
     return Rows(pool, labels.astype(np.int64), classes, np.arange(len(labels)))
 
 

@@ -1,0 +1,105 @@
+"""Arrays in .npz files: Keras's x_train, y_train, x_test and y_test, or x and y."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedshift.arrays import Ints
+from fedshift.data.classes import read_classes
+from fedshift.data.limits import MOST_BYTES, MOST_VALUES_IN_A_ROW
+from fedshift.data.names import listed
+from fedshift.data.sites import UNLABELLED, Rows, whole
+from fedshift.errors import InputError
+
+
+def read_npz(path: Path, part: Literal["train", "test"], alone: bool = False) -> Rows:
+    """x_PART and y_PART; or x and y, if the file holds this part `alone`. y_test is optional."""
+    suffixes = (f"_{part}", "") if alone else (f"_{part}",)
+    arrays = _read_arrays(path, suffixes, labelled=part == "train")
+    (x_name, x), *labels = arrays.items()
+    pool = _features(x, f"{x_name} in {path}")
+    if not labels:
+        return whole(pool, np.full(len(pool), UNLABELLED), ())
+    [(y_name, y)] = labels
+    if y.shape[:1] != x.shape[:1]:
+        raise InputError(
+            f"{path}: {x_name} has shape {x.shape} and {y_name} has {y.shape}. "
+            "Give one label for each row."
+        )
+    return whole(pool, *_labels(y, f"{y_name} in {path}"))
+
+
+def _read_arrays(path: Path, suffixes: tuple[str, ...], labelled: bool) -> dict[str, NDArray[Any]]:
+    """The features and, if they are there, the labels."""
+    try:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+            assert file.zip is not None
+            if sum(entry.file_size for entry in file.zip.infolist()) > MOST_BYTES:
+                raise InputError(f"{path} unpacks to over the limit of {MOST_BYTES >> 30} GB.")
+            names = {name.lower(): name for name in file.files}
+            suffix = next((s for s in suffixes if f"x{s}" in names), suffixes[0])
+            for needed in (f"x{suffix}", f"y{suffix}")[: 1 + labelled]:
+                if needed not in names:
+                    raise InputError(
+                        f"{path} has no array called {needed}, only {listed(file.files) or 'none'}."
+                        f" Save it with numpy.savez(file, {needed}=...)."
+                    )
+            wanted = [names[name] for name in (f"x{suffix}", f"y{suffix}") if name in names]
+            return {name: np.asarray(file[name]) for name in wanted}
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, which are never loaded because they can run code. "
+                "Save arrays of numbers, and labels as numbers or with .astype(str)."
+            ) from None
+        cause = getattr(error, "strerror", None) or "it is cut off, damaged or not an .npz file"
+        raise InputError(f"Cannot read {path}: {cause}. Save or copy it again.") from None
+
+
+def _features(x: NDArray[Any], source: str) -> NDArray[Any]:
+    if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4) or not x.size:
+        raise InputError(
+            f"{source} is {x.dtype} of shape {x.shape}. It needs rows of numbers: (rows, features), "
+            "(rows, height, width), or images with channels first or last."
+        )
+    if x[0].size > MOST_VALUES_IN_A_ROW:
+        raise InputError(
+            f"{source} has {x[0].size:,} values a row, and the limit is {MOST_VALUES_IN_A_ROW:,}. "
+            "Make the rows smaller."
+        )
+    if x.dtype != np.uint8:
+        with np.errstate(over="ignore"):
+            x = x.astype(np.float32, copy=False)
+        finite = np.isfinite(x).all(axis=tuple(range(1, x.ndim)))
+        if not finite.all():
+            raise InputError(
+                f"{source} has NaN or an infinite value at index {finite.argmin()}. Fill it in."
+            )
+    if x.ndim == 3:
+        x = x[:, None]
+    elif x.ndim == 4 and x.shape[3] < x.shape[1]:
+        x = x.transpose(0, 3, 1, 2)
+    return np.ascontiguousarray(x)
+
+
+def _labels(y: NDArray[Any], source: str) -> tuple[Ints, tuple[str, ...]]:
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    elif y.ndim == 2 and y.dtype.kind in "buif" and np.isin(y, (0, 1)).all():
+        y = y.argmax(axis=1) if (y.sum(axis=1) == 1).all() else y
+    if y.ndim != 1 or y.dtype.kind not in "buifUS":
+        raise InputError(
+            f"{source} is {y.dtype} of shape {y.shape}. It needs one class for each row: a number, "
+            "a name or a one-hot vector."
+        )
+    distinct, codes = np.unique(y, return_inverse=True)
+    if y.dtype.kind == "S":
+        distinct = np.strings.decode(distinct, errors="replace")
+    spellings = ["" if name == "nan" else name for name in distinct.astype(str).tolist()]
+    return read_classes(spellings, codes, source, lambda row: f"index {row}")

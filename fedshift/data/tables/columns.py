@@ -1,0 +1,54 @@
+"""A table's feature columns in memory, as NumPy arrays that any worker can hold."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedshift.arrays import Features, Ints
+from fedshift.data.names import key, shown
+from fedshift.errors import InputError
+
+Kind = Literal["numbers", "categories", "identifiers", "free text", "dates"]
+WITHHELD = ("identifiers", "free text", "dates")
+NO_WORD = -1
+# Among numbers these mean a blank. Among categories they are categories.
+NO_NUMBER = ("-", "--", "–", ".", "none")
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Each cell is a number, a word or blank. True and yes are 1; false and no are 0."""
+
+    name: str
+    kind: Kind
+    numbers: Features | None = None  # NaN where a cell is no number
+    codes: NDArray[np.int16] | None = None  # positions in `words`, or NO_WORD
+    words: tuple[str, ...] = ()  # as keys
+
+    def numbers_at(self, rows: Ints) -> Features:
+        if self.numbers is None:
+            return np.full(len(rows), np.nan, np.float32)
+        return self.numbers[rows]
+
+    def codes_at(self, rows: Ints) -> NDArray[np.int16]:
+        return np.full(len(rows), NO_WORD, np.int16) if self.codes is None else self.codes[rows]
+
+    def stray_words(self, rows: Ints) -> Ints:
+        """Those of `rows` that cannot be read as a number or a blank."""
+        stray = np.array([*(word not in NO_NUMBER for word in self.words), False])
+        found: Ints = rows[stray[self.codes_at(rows)]]
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    path: str
+    columns: dict[str, Column]  # by the key of the name
+    lines: Ints  # each row's number in the file
+
+    def column(self, name: str) -> Column:
+        if key(name) not in self.columns:
+            raise InputError(f"{self.path} has no column {shown(name)}. Add it.")
+        return self.columns[key(name)]

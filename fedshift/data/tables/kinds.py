@@ -1,0 +1,146 @@
+"""Telling numbers from categories, and both from the columns that must stay at a site."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from fedshift.arrays import Floats, Ints
+from fedshift.data.limits import FEWEST_ROWS_FOR_CATEGORY, MOST_CATEGORIES, MOST_NAME_LENGTH
+from fedshift.data.names import key, shown
+from fedshift.data.tables.columns import NO_NUMBER, NO_WORD, Column, Kind
+from fedshift.data.tables.reading import RawTable
+from fedshift.errors import InputError
+
+TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+# A column keeps its commonest words, and all others become this one.
+MOST_WORDS_KEPT = 5 * MOST_CATEGORIES
+OTHER_WORD = ""
+MOST_NUMBERS_AMONG_CATEGORIES = 20
+LONGEST_USUAL_CATEGORY = 60
+
+PERSON = "(patient|subject|participant|person|customer|user|member)"
+IDENTIFIER_HEADER = re.compile(
+    rf"(.* )?(id|uuid|guid|identifier|mrn|ssn)|id .*|{PERSON} ?(id|no|nr|number|code)?"
+    rf"|({PERSON}|first|last|full|sur|given|family)? ?name|e ?mail|(tele)?phone( number)?"
+    r"|(record|case|account|row) (no|nr|number)|unnamed \d+"
+)
+FREE_TEXT_HEADER = re.compile(r"(.* )?(notes?|comments?|remarks?)|free text")
+DATE = re.compile(r"\d{1,4}([-/.])(\d{1,2}|[a-z]{3})\1\d{1,4}([ t].*)?")
+
+
+def read_column(raw: RawTable, name: str) -> Column:
+    """A column of training rows, with the kind that its header and its cells suggest."""
+    spaced = re.sub(r"[\W_]+|(?<=[a-z])(?=I[Dd]$)", " ", name).strip().casefold()
+    if IDENTIFIER_HEADER.fullmatch(spaced):
+        return Column(name, "identifiers")
+    numbers, column = _parse(raw, name)
+    kind = _kind(raw, column, numbers)
+    if kind == "categories" and FREE_TEXT_HEADER.fullmatch(spaced):
+        kind = "free text"
+    if kind == "categories":
+        _check_categories(raw, column)
+    return replace(column, kind=kind)
+
+
+def read_column_as(raw: RawTable, name: str, kind: Kind) -> Column:
+    """A column of other rows, whose kind is settled."""
+    column = replace(_parse(raw, name)[1], kind=kind)
+    if kind == "numbers":
+        _refuse_words(raw, column)
+    return column
+
+
+def _parse(raw: RawTable, name: str) -> tuple[Floats, Column]:
+    """The cells written as numbers, in full precision, and the column."""
+    exact, cells = raw.numbers_and_words(name)
+    too_large = np.abs(exact) > np.finfo(np.float32).max
+    if too_large.any():
+        raise InputError(
+            f"{raw.where(int(too_large.argmax()))}: the number in column {shown(name)} is too "
+            "large. Correct it, or leave it blank."
+        )
+    numbers = exact.astype(np.float32)
+    if cells.null_count == len(cells):
+        return exact, Column(name, "numbers", numbers)
+    codes, words = _code_words(cells)
+    truths = np.array([*(TRUTHS.get(word, np.nan) for word in words), np.nan])[codes]
+    true_or_false = ~np.isnan(truths)
+    numbers[true_or_false], codes[true_or_false] = truths[true_or_false], NO_WORD
+    return exact, Column(
+        name,
+        "numbers",
+        None if np.isnan(numbers).all() else numbers,
+        None if (codes == NO_WORD).all() else codes.astype(np.int16),
+        words,
+    )
+
+
+def _code_words(cells: pa.Array) -> tuple[Ints, tuple[str, ...]]:
+    coded = cells.dictionary_encode()
+    indices = coded.indices.fill_null(NO_WORD).to_numpy()
+    counts = np.bincount(indices[indices != NO_WORD])
+    kept = np.argsort(-counts, kind="stable")[:MOST_WORDS_KEPT]
+    keys = [key(word)[:MOST_NAME_LENGTH] for word in coded.dictionary.take(kept).to_pylist()]
+    positions = {word: i for i, word in enumerate(dict.fromkeys([OTHER_WORD, *keys]))}
+    recode = np.append(np.zeros(len(counts), np.int64), NO_WORD)
+    recode[kept] = [positions[word] for word in keys]
+    return recode[indices], tuple(positions)
+
+
+def _word_counts(column: Column) -> dict[str, int]:
+    if column.codes is None:
+        return {}
+    counts = np.bincount(column.codes[column.codes != NO_WORD], minlength=len(column.words))
+    return {word: n for word, n in zip(column.words, counts.tolist(), strict=True) if n}
+
+
+def _kind(raw: RawTable, column: Column, exact: Floats) -> Kind:
+    numbers = exact[~np.isnan(exact)]
+    counts = _word_counts(column)
+    if not counts or (column.numbers is not None and counts.keys() <= set(NO_NUMBER)):
+        return "identifiers" if _are_serial_numbers(numbers) else "numbers"
+    in_words, distinct_numbers = sum(counts.values()), len(np.unique(numbers))
+    filled = in_words + len(numbers)
+    # Grades such as 1, 2, 3+ and codes such as 113, A/5 are not numbers with a mistake.
+    grades = distinct_numbers <= MOST_NUMBERS_AMONG_CATEGORIES and (
+        max(counts.values()) >= FEWEST_ROWS_FOR_CATEGORY or in_words >= len(numbers)
+    )
+    if not grades and not (len(counts) > 10 and in_words > filled / 10):
+        _refuse_words(raw, column)
+    if 2 * sum(bool(DATE.fullmatch(word)) for word in counts) > len(counts):
+        return "dates"
+    distinct = distinct_numbers + len(counts) + counts.get(OTHER_WORD, 0)
+    if sum(map(len, counts)) > LONGEST_USUAL_CATEGORY * len(counts):
+        return "free text"
+    if distinct > max(10, len(raw) / 5) or (distinct > 10 and distinct > filled / 2):
+        return "free text" if 2 * sum(" " in w for w in counts) > len(counts) else "identifiers"
+    return "categories"
+
+
+def _are_serial_numbers(numbers: Floats) -> bool:
+    """Whole numbers that never repeat, and either leave few gaps or are all equally long codes."""
+    if len(numbers) < 20 or (numbers % 1).any():
+        return False
+    low, high = int(numbers.min()), int(numbers.max())
+    dense = high - low < 2 * len(numbers)
+    long_codes = low >= 10**6 and len(str(low)) == len(str(high))
+    return (dense or long_codes) and len(np.unique(numbers)) == len(numbers)
+
+
+def _refuse_words(raw: RawTable, column: Column) -> None:
+    for row in column.stray_words(np.arange(len(raw)))[:1].tolist():
+        word = raw.text(column.name)[row].as_py()
+        raise InputError(
+            f"{raw.where(row)}: {shown(word)} is not a number, and column {shown(column.name)} "
+            "holds numbers. Correct it, or leave it blank."
+        )
+
+
+def _check_categories(raw: RawTable, column: Column) -> None:
+    if len(_word_counts(column)) > MOST_CATEGORIES:
+        raise InputError(
+            f"{raw.path}: column {shown(column.name)} has more than the limit of "
+            f"{MOST_CATEGORIES:,} categories. Group them, or remove the column."
+        )

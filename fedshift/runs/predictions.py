@@ -1,0 +1,38 @@
+"""The file of predictions: a row for each input row, in the input's order."""
+
+import re
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.csv
+
+from fedshift.arrays import Floats
+from fedshift.data.sites import Rows
+from fedshift.files import spreadsheet_text
+
+DECIMALS = 6
+
+
+def predictions_csv(
+    rows: Rows, classes: Sequence[str], plain: Floats, adapted: Floats | None
+) -> bytes:
+    """The id, the predicted class (after adaptation, if there was any) and the probabilities."""
+    if rows.pool_ids is None:
+        ids = pa.array(rows.picked + 1)
+    else:
+        ids = pa.array(map(_cell, rows.pool_ids[rows.picked].tolist()), pa.large_string())
+    best = (plain if adapted is None else adapted).argmax(axis=1)
+    header = [_cell(rows.id_name), "predicted"]
+    columns = [ids, pa.array(map(_cell, classes)).take(best)]
+    for kind, probabilities in (("plain", plain), ("adapted", adapted)):
+        if probabilities is not None:
+            header += [f"{kind}:{name}" for name in classes]
+            columns += map(pa.array, probabilities.astype(float).round(DECIMALS).T)
+    sink = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(pa.table(columns, names=header), sink)
+    return bytes(sink.getvalue())
+
+
+def _cell(text: str) -> str:
+    """A spreadsheet reads a class such as -1 as the number it is, so that needs no apostrophe."""
+    return text if text[:1] == "-" and re.fullmatch(r"-[0-9]+", text) else spreadsheet_text(text)
