@@ -15,13 +15,17 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 DEPLOYMENT_ONLY = ("round_timeout", "quorum")
 
 
-def settings_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
+def settings_options(
+    without: Collection[str] = (), config: bool = True
+) -> Callable[[Command], Command]:
     """Add `--config` and a flag for each setting. A flag that is not given arrives as None."""
 
     def decorate(command: Command) -> Command:
         for name in reversed(Settings.model_fields):
             if name not in without:
                 command = _flag(name)(command)
+        if not config:
+            return command
         return click.option(
             "--config", type=click.Path(path_type=Path), help="A TOML file of settings; flags win."
         )(command)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from fedshift.errors import InputError
 
 FORMAT = 1
+DATASETS = ("digits", "fashion-mnist", "mnist", "cifar10", "cifar100")
 
 Method = Literal["iw-erm", "fedavg", "fedprox", "scaffold", "fedbn", "balanced"]
 Estimator = Literal[
@@ -69,7 +70,7 @@ class Settings(BaseModel):
     olsa_lambda: float = option(10.0, "λ, the strength of OLSA's pull.", ge=0)
     olsa_beta: float = option(0.1, "β, the weight of OLSA's unlabelled term.", ge=0)
 
-    model: str | None = option(None, "mlp, lenet, cnn, cnn-bn, resnet18, or module:function.")
+    model: str | None = option(None, "mlp, mlp-bn, lenet, cnn, cnn-bn, resnet18, module:function.")
     augment: Augment | None = option(None, "Random shifts and flips of training images.")
     nodes: int = option(5, "Nodes that a scenario deals rows to.", ge=1, le=100_000)
     nodes_per_round: int = option(10, "Nodes that train in a round; all, if fewer.", ge=1)
@@ -128,6 +129,16 @@ def validated(model: type[Model], *layers: Mapping[str, Any]) -> Model:
         name = dashed(str(first["loc"][0])) if first["loc"] else "A setting"
         rule = first["msg"].replace("Input should", "it should")
         raise InputError(f"{name} cannot be {first['input']!r}: {rule}.") from None
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """So that a stored config.toml reruns or resumes from any working folder."""
+    paths = {"data_dir": settings.data_dir}
+    if settings.dataset not in DATASETS and Path(settings.dataset).expanduser().exists():
+        paths["dataset"] = settings.dataset
+    return settings.model_copy(
+        update={key: str(Path(path).expanduser().absolute()) for key, path in paths.items()}
+    )
 
 
 def check_format(version: object, path: Path) -> None:

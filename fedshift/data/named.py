@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from fedshift.data.sites import Rows, whole
 from fedshift.errors import InputError
+from fedshift.settings import DATASETS
 
-NAMES = ("digits", "fashion-mnist", "mnist", "cifar10", "cifar100")
+NAMES = DATASETS
 NUMERALS = tuple("0123456789")
 GARMENTS = (
     "T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Boot",

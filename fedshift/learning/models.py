@@ -33,10 +33,11 @@ class MaskedDropout(nn.Module):
         return nn.functional.dropout(x, self.rate, self.training)
 
 
-def mlp(shape: Shape, classes: int) -> nn.Module:
+def mlp(shape: Shape, classes: int, batch_norm: bool = False) -> nn.Module:
     return nn.Sequential(
         nn.Flatten(),
         nn.Linear(prod(shape), 256),
+        *([nn.BatchNorm1d(256)] if batch_norm else []),
         nn.ReLU(),
         MaskedDropout(256, 0.25),
         nn.Linear(256, classes),
@@ -98,6 +99,7 @@ def resnet18(shape: Shape, classes: int) -> nn.Module:
 
 MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "mlp": mlp,
+    "mlp-bn": partial(mlp, batch_norm=True),
     "lenet": lenet,
     "cnn": cnn,
     "cnn-bn": partial(cnn, batch_norm=True),

@@ -4,7 +4,7 @@ import json
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,13 +84,25 @@ class RunFolder:
     def create(self, settings: Settings, overwrite: bool = False) -> None:
         with self.locked():
             self.check_free(overwrite)
-            for entry in (self.path / name for name in OWN_ENTRIES):
-                if entry.is_dir() and not entry.is_symlink():
-                    shutil.rmtree(entry)
-                else:
-                    entry.unlink(missing_ok=True)
+            self._clear()
             self.write_settings(settings)
             (self.path / EVENTS).touch()
+
+    def abandon(self) -> None:
+        """Undo `create`."""
+        self._clear()
+        for name in (CONFIG, LOCK):
+            (self.path / name).unlink(missing_ok=True)
+        if not any(self.path.iterdir()):
+            with suppress(OSError):  # the working folder or a mount point
+                self.path.rmdir()
+
+    def _clear(self) -> None:
+        for entry in (self.path / name for name in OWN_ENTRIES):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink(missing_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

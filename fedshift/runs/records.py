@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from fedshift.settings import FORMAT
 
@@ -43,6 +43,8 @@ class RoundRecord(BaseModel):
 
 class NodeResult(BaseModel):
     """One node of nodes.json and nodes.csv. Lists follow the run's classes."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
 
     node: str
     train_rows: int

@@ -1,0 +1,104 @@
+"""The Flower ClientApp: the same on the Ray grid, in Flower's runtime and at a real site."""
+
+import logging
+import pkgutil
+from collections.abc import Callable
+from functools import lru_cache, partial
+from pathlib import Path
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedshift import protocol
+from fedshift.data import sources
+from fedshift.data.sites import Site
+from fedshift.errors import FedshiftError, InputError, RunError
+from fedshift.files import file_stem
+from fedshift.protocol import Introduction, Plan
+from fedshift.runs.store import FolderStore
+from fedshift.settings import Settings
+from fedshift_client.node import Node
+
+Locate = Callable[[Context, Plan], Node]
+
+# Named, not imported: a real site starts a process for each message, and joining needs no PyTorch.
+HANDLERS = {
+    protocol.JOIN: "fedshift_client.app:join",
+    protocol.RATIO: "fedshift_client.estimation:ratio",
+    protocol.CONFUSION: "fedshift_client.estimation:confusion",
+    protocol.CALIBRATE: "fedshift_client.estimation:calibrate",
+    protocol.TRAIN: "fedshift_client.training:train_node",
+    protocol.EVALUATE: "fedshift_client.evaluation:evaluate",
+    protocol.FINISH: "fedshift_client.evaluation:finish",
+}
+
+
+def build_app(locate: Locate) -> ClientApp:
+    """A ClientApp for nodes that `locate` finds."""
+    client_app = ClientApp()
+    for message_type, handler in HANDLERS.items():
+        category, _, action = message_type.partition(".")
+        getattr(client_app, category)(action or "default")(partial(_answer, locate, handler))
+    return client_app
+
+
+def join(node: Node, content: RecordDict) -> RecordDict:
+    introduction = Introduction(
+        name=node.name, description=node.description(), federation_size=node.federation_size
+    )
+    return protocol.body_content(introduction)
+
+
+def locate_by_config(context: Context, plan: Plan) -> Node:
+    """A real site reads what its own operator named. Flower's runtime gives a partition instead."""
+    config = context.node_config
+    if _is_real_site(context):
+        label, row_id = (str(config.get(key, "")) or None for key in ("label", "id"))
+        site = sources.load_site(Path(str(config["data"])), str(config["name"]), label, row_id)
+        store = FolderStore(Path(str(config["folder"])) / file_stem(plan.run))
+        device, threads = str(config.get("device", "auto")), int(config.get("threads", 1))
+        own = {"label": label, "id": row_id, "device": device, "threads": threads}
+        return Node(site, plan, store, own_settings=own)
+    if "partition-id" not in config or plan.out is None:
+        raise InputError("This node has no data. Start it with `fedshift client start`.")
+    return _simulated_nodes(plan.model_dump_json(), int(config["num-partitions"]))[
+        int(config["partition-id"])
+    ]
+
+
+def _is_real_site(context: Context) -> bool:
+    return "data" in context.node_config
+
+
+@lru_cache(maxsize=1)
+def _simulated_nodes(plan_text: str, supernodes: int) -> list[Node]:
+    plan = protocol.read_plan(plan_text)
+    sites: list[Site] = sources.load_sites(Settings(**{**dict(plan.settings), "nodes": supernodes}))
+    if len(sites) != supernodes:
+        raise InputError(f"The data hold {len(sites)} sites: set num-supernodes to that number.")
+    return [Node(site, plan, FolderStore(Path(plan.out or "")), len(sites)) for site in sites]
+
+
+def _answer(locate: Locate, handler: str, message: Message, context: Context) -> Message:
+    try:
+        node = locate(context, protocol.read_plan(protocol.config_of(message.content)["plan"]))
+        return Message(pkgutil.resolve_name(handler)(node, message.content), reply_to=message)
+    except Exception as error:
+        if _is_real_site(context):
+            return Message(protocol.to_error(_for_the_coordinator(error)), reply_to=message)
+        if isinstance(error, FedshiftError):
+            return Message(protocol.to_error(error), reply_to=message)
+        raise
+
+
+def _for_the_coordinator(error: Exception) -> FedshiftError:
+    """Other errors may quote a cell, so their text stays at the site."""
+    expected = isinstance(error, FedshiftError)
+    logging.getLogger("flwr").error("%s", error, exc_info=not expected)
+    if isinstance(error, RunError):
+        return error
+    kind = InputError if expected else RunError
+    return kind("It could not use its data or these settings; the site's own log says why.")
+
+
+app = build_app(locate_by_config)

@@ -1,0 +1,25 @@
+"""What the server needs to know about a model's arrays, without PyTorch."""
+
+from dataclasses import dataclass
+
+from fedshift.arrays import Weights
+
+
+@dataclass(frozen=True)
+class Layout:
+    trainable: tuple[str, ...]
+    normalisation: frozenset[str]
+
+    @classmethod
+    def guess(cls, weights: Weights) -> "Layout":
+        """The layout of a bare PyTorch state dict, from the names that batch norm uses."""
+        layers = {name.removesuffix("running_var") for name in weights if "running_var" in name}
+        parts = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+        return cls(
+            trainable=tuple(
+                name
+                for name, array in weights.items()
+                if array.dtype.kind == "f" and not name.endswith(parts[2:])
+            ),
+            normalisation=frozenset(a + b for a in layers for b in parts if a + b in weights),
+        )

@@ -1,0 +1,98 @@
+"""Many nodes trained as one model. On a GPU, a small model is bound by kernel launches."""
+
+from collections.abc import Iterator, Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.func import functional_call, vmap
+
+from fedshift.errors import RunError
+from fedshift.learning import batches
+from fedshift.learning.batches import TrainingSet
+from fedshift.learning.flat import FlatModel
+from fedshift.learning.training import Job, Recipe, take_steps, train
+
+# A larger model fills the GPU by itself, and its grouped convolutions are slower than plain ones.
+MOST_PARAMETERS_TO_STACK = 2_000_000
+DEFAULT_STACK = 256
+
+
+class Trainer:
+    """Trains a worker's nodes in stacks where that pays and works, and otherwise in turn."""
+
+    def __init__(self, model: FlatModel, stack: int | None = None) -> None:
+        pays = model.device.type == "cuda" and model.trainable_size <= MOST_PARAMETERS_TO_STACK
+        self.model = model
+        self.stack = stack or (DEFAULT_STACK if pays else 1)
+        self._first_rows: WeakKeyDictionary[TrainingSet, int] = WeakKeyDictionary()
+        self._features = torch.empty(0, device=model.device)
+
+    def train(self, jobs: Sequence[Job], recipe: Recipe) -> Iterator[tuple[Tensor, Tensor]]:
+        """(nodes, values) weights and their losses, in order. Use each before taking the next."""
+        done = 0
+        while done < len(jobs):
+            group = jobs[done : done + self.stack]
+            try:
+                if len(group) == 1:
+                    vector, loss = train(self.model, group[0], recipe)
+                    result = vector[None], loss[None]
+                else:
+                    result = self._train_stack(group, recipe)
+            except torch.OutOfMemoryError:
+                if len(group) == 1:
+                    raise RunError(
+                        "The GPU ran out of memory. Lower --batch-size or --workers, or choose a "
+                        "smaller --model."
+                    ) from None
+                self.stack = len(group) // 2
+            except RuntimeError:
+                # A user's model may draw random numbers or branch on values, which vmap forbids.
+                if len(group) == 1 or self.model.built_in:
+                    raise
+                self.stack = 1
+            else:
+                done += len(group)
+                yield result
+
+    def _train_stack(self, jobs: Sequence[Job], recipe: Recipe) -> tuple[Tensor, Tensor]:
+        model = self.model
+        self._make_resident([job.data for job in jobs])
+        draws = np.stack([job.draw(model, recipe) for job in jobs], axis=2)
+        draws[:, batches.ROW] += np.array([[self._first_rows[job.data]] for job in jobs])
+        start = torch.stack([job.start for job in jobs])
+        arrays = [view.clone(memory_format=torch.contiguous_format) for view in model.split(start)]
+        parameters = [array.requires_grad_() for array in arrays[: len(model.parameters)]]
+        names = [*model.tensors, *(f"{name}.mask" for name in model.dropouts)]
+
+        def one_node(state: list[Tensor], inputs: Tensor) -> Tensor:
+            named = dict(zip(names, state, strict=True))
+            logits: Tensor = functional_call(model.module, named, (inputs,))
+            return logits
+
+        weights = [job.loss_weights for job in jobs if job.loss_weights is not None]
+        corrections = [job.correction for job in jobs if job.correction is not None]
+        model.module.train()
+        losses = take_steps(
+            model,
+            lambda inputs, masks: vmap(one_node)(arrays + masks, inputs),
+            parameters,
+            self._features,
+            torch.from_numpy(draws).to(model.device),
+            recipe,
+            start,
+            start.new_tensor(np.stack(weights)) if weights else None,
+            torch.stack(corrections) if corrections else None,
+        )
+        return torch.cat([array.detach().reshape(len(jobs), -1) for array in arrays], 1), losses
+
+    def _make_resident(self, sets: list[TrainingSet]) -> None:
+        """Keep the nodes' rows in one tensor, so that a step gathers all batches in one kernel."""
+        new = [data for data in sets if data not in self._first_rows]
+        if new:
+            first_row = len(self._features)
+            self._features = torch.cat([self._features, *(data.features for data in new)])
+            for data in new:
+                self._first_rows[data] = first_row
+                first_row += len(data.features)

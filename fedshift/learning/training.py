@@ -1,0 +1,151 @@
+"""A node's local steps. `take_steps` defines them for one node and for a stack alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedshift.arrays import Floats, Ints
+from fedshift.learning import batches
+from fedshift.learning.adam import Adam
+from fedshift.learning.batches import TrainingSet
+from fedshift.learning.flat import FlatModel
+from fedshift.settings import Augment
+
+Forward = Callable[[Tensor, list[Tensor]], Tensor]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What all nodes of a round share."""
+
+    steps: int
+    batch_size: int
+    lr: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    zeta: float = 0.0  # VRLS's entropy term
+    mu: float = 0.0  # FedProx's proximal term
+    adam: bool = False
+    augment: Augment = "none"
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """What is particular to one node. Weights are by class."""
+
+    data: TrainingSet
+    seed: int
+    start: Tensor
+    sampling_weights: Floats | None = None
+    loss_weights: Floats | None = None
+    correction: Tensor | None = None  # added to each gradient
+
+    def draw(self, model: FlatModel, recipe: Recipe) -> Ints:
+        return batches.draw(
+            self.data,
+            self.sampling_weights,
+            recipe.steps,
+            recipe.batch_size,
+            len(model.dropouts),
+            self.seed,
+        )
+
+
+def objective(logits: Tensor, labels: Tensor, class_weights: Tensor | None, zeta: float) -> Tensor:
+    """Mean over the batch of w(y)·(cross-entropy + ζ·Σ f log f)."""
+    log_probs = logits.log_softmax(-1)
+    losses = -log_probs.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+    if zeta:
+        losses = losses + zeta * (log_probs.exp() * log_probs).sum(-1)
+    if class_weights is not None:
+        losses = losses * class_weights.gather(-1, labels)
+    return losses.mean(-1)
+
+
+def train(model: FlatModel, job: Job, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """One node's trained vector, which is the model's live one, and its mean loss."""
+
+    def forward(inputs: Tensor, masks: list[Tensor]) -> Tensor:
+        for layer, mask in zip(model.dropouts.values(), masks, strict=True):
+            layer.mask = mask
+        logits: Tensor = model.module(model.arrange(inputs))
+        return logits
+
+    model.load(job.start)
+    if not model.module.training:
+        model.module.train()
+    if not model.built_in:
+        torch.manual_seed(job.seed)  # for a user's own dropout
+    try:
+        loss = take_steps(
+            model,
+            forward,
+            model.parameters,
+            job.data.features,
+            torch.from_numpy(job.draw(model, recipe)).to(model.device),
+            recipe,
+            job.start,
+            None if job.loss_weights is None else job.start.new_tensor(job.loss_weights),
+            job.correction,
+        )
+    finally:
+        for layer in model.dropouts.values():
+            layer.mask = None
+    return model.read(), loss
+
+
+def take_steps(
+    model: FlatModel,
+    forward: Forward,
+    parameters: list[Tensor],
+    features: Tensor,
+    draws: Tensor,
+    recipe: Recipe,
+    start: Tensor,
+    loss_weights: Tensor | None,
+    correction: Tensor | None,
+) -> Tensor:
+    """Train `parameters` in place. Nothing here waits for the device."""
+    anchor = model.split(start)[: len(parameters)] if recipe.mu else []
+    corrections = [] if correction is None else model.split(correction)
+    optimiser = Adam(parameters, recipe.lr) if recipe.adam else Sgd(parameters, recipe)
+    losses = []
+    for drawn in draws:
+        masks = [
+            batches.dropout_mask(drawn[field], layer.width, layer.rate)
+            for field, layer in enumerate(model.dropouts.values(), batches.FIRST_MASK)
+        ]
+        logits = forward(batches.inputs(features, drawn, recipe.augment), masks)
+        loss = objective(logits, drawn[batches.LABEL], loss_weights, recipe.zeta)
+        grads = torch.autograd.grad(loss.sum(), parameters, materialize_grads=True)
+        losses.append(loss.detach())
+        with torch.no_grad():
+            if recipe.weight_decay:
+                grads = torch._foreach_add(grads, parameters, alpha=recipe.weight_decay)
+            if anchor:
+                drift = torch._foreach_sub(parameters, anchor)
+                grads = torch._foreach_add(grads, drift, alpha=recipe.mu)
+            if corrections:
+                grads = torch._foreach_add(grads, corrections)
+            optimiser.step(grads)
+    return torch.stack(losses).mean(0)
+
+
+class Sgd:
+    """SGD with heavy-ball momentum, which starts from rest."""
+
+    def __init__(self, parameters: list[Tensor], recipe: Recipe) -> None:
+        self.parameters, self.recipe = parameters, recipe
+        self.velocity: list[Tensor] = []
+
+    def step(self, grads: Sequence[Tensor]) -> None:
+        direction = list(grads)
+        if self.velocity:
+            direction = list(
+                torch._foreach_add(direction, self.velocity, alpha=self.recipe.momentum)
+            )
+        if self.recipe.momentum:
+            self.velocity = direction
+        torch._foreach_add_(self.parameters, direction, alpha=-self.recipe.lr)

@@ -1,0 +1,42 @@
+"""model.json: all that a stored model needs in order to predict by itself."""
+
+from pydantic import BaseModel
+from safetensors.numpy import save
+
+from fedshift.arrays import Weights
+from fedshift.data.schema import Schema
+from fedshift.runs.folder import MODEL, MODEL_CARD
+from fedshift.runs.store import Store
+from fedshift.settings import FORMAT, Settings
+from fedshift.shift.calibration import Calibrator
+
+
+class ModelCard(BaseModel):
+    format: int = FORMAT
+    model: str
+    seed: int
+    data_schema: Schema
+    label: str | None
+    id: str | None
+    trained_prior: list[float]  # what the raw output refers to; calibrated output, to uniform
+    calibrator: Calibrator
+    needs_site: bool  # FedBN's shared model has no normalisation layers of its own
+
+    @classmethod
+    def of(
+        cls, settings: Settings, schema: Schema, calibrator: Calibrator, trained_prior: list[float]
+    ) -> "ModelCard":
+        return cls(
+            model=str(settings.model),
+            seed=settings.seed,
+            data_schema=schema,
+            label=settings.label,
+            id=settings.id,
+            trained_prior=trained_prior,
+            calibrator=calibrator,
+            needs_site=settings.method == "fedbn",
+        )
+
+    def write(self, weights: Weights, store: Store) -> None:
+        store.write(MODEL, save(weights))
+        store.write(MODEL_CARD, self.model_dump_json(indent=2).encode())

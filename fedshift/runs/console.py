@@ -1,0 +1,113 @@
+"""A run at the terminal: live progress there, plain lines in a pipe, and the result."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from fedshift.runs.folder import RunFolder
+from fedshift.runs.records import Event, NodeResults, RoundRecord
+
+MOST_CLASSES_SHOWN = 20
+FIGURES = {
+    "accuracy": "Accuracy",
+    "worst_node_accuracy": "Worst node",
+    "macro_f1": "Macro-F1",
+    "adapted_accuracy": "Adapted accuracy",
+    "prior_error": "Prior error, by node",
+    "federation_prior_error": "Prior error, federation",
+}
+
+
+@contextmanager
+def watch() -> Iterator[Callable[[Event], None]]:
+    """A listener that shows a run's events."""
+    console = _console()
+    progress = Progress(
+        SpinnerColumn(),
+        BarColumn(20),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+    )
+    task = progress.add_task("Starting", total=None)
+
+    def show(event: Event) -> None:
+        if event.kind == "stage":
+            console.print(_printable(event.text))
+            progress.update(task, description=_printable(event.text))
+        elif event.kind == "warning":
+            errors = console if console.is_terminal else _console(stderr=True)
+            errors.print(f"Warning: {_printable(event.text)}", style="yellow")
+        elif event.record and event.rounds:
+            record, line = event.record, _round_line(event.record, event.rounds)
+            progress.update(task, description=line, completed=record.round, total=event.rounds + 1)
+            tenth = record.round % -(-event.rounds // 10) == 0 or record.round == event.rounds
+            if record.accuracy is not None or (tenth and not console.is_terminal):
+                console.print(line)
+
+    if console.is_terminal:
+        with progress:
+            yield show
+    else:
+        yield show
+
+
+def show_result(folder: RunFolder) -> None:
+    console, summary, results = _console(), folder.summary(), folder.nodes()
+    console.print()
+    for key, title in FIGURES.items():
+        if (value := getattr(summary, key)) is not None:
+            console.print(f"{title:<24} {value:.3f}")
+    if unscored := [node.node for node in results.nodes if node.accuracy is None]:
+        where = "any node" if len(unscored) == len(results.nodes) else ", ".join(unscored[:10])
+        console.print(
+            _printable(
+                f"No test labels at {where}, so accuracy and prior error cannot be scored there."
+            )
+        )
+    if summary.dropped:
+        missed = ", ".join(f"{name} ({count})" for name, count in summary.dropped.items())
+        console.print(_printable(f"Replies missed or refused: {missed}"))
+    console.print()
+    console.print(_mix_table(results), soft_wrap=False)
+    console.print(f"\nDone in {summary.seconds:.0f} s. Run folder: {folder.path}")
+
+
+def _mix_table(results: NodeResults) -> Table:
+    """Each class's share, as a mean over the nodes."""
+    table = Table("Class", box=None, pad_edge=False)
+    columns = []
+    for title, field in (
+        ("Training", "train_mix"),
+        ("Test, true", "true_mix"),
+        ("From ratios", "estimated_mix"),
+        ("From final model", "prevalence"),
+    ):
+        if mixes := [mix for node in results.nodes if (mix := getattr(node, field))]:
+            table.add_column(title, justify="right")
+            columns.append(np.mean(mixes, axis=0))
+    for position, name in enumerate(results.classes[:MOST_CLASSES_SHOWN]):
+        table.add_row(Text(_printable(name)), *(f"{column[position]:.3f}" for column in columns))
+    if len(results.classes) > MOST_CLASSES_SHOWN:
+        table.add_row("(all in nodes.csv)")
+    return table
+
+
+def _round_line(record: RoundRecord, rounds: int) -> str:
+    line = f"Round {record.round:>{len(str(rounds))}}/{rounds}  loss {record.loss:.3f}"
+    return line if record.accuracy is None else f"{line}  accuracy {record.accuracy:.3f}"
+
+
+def _console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)

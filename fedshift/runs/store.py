@@ -1,0 +1,65 @@
+"""What a node keeps: its state by round, its own model and its predictions."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from fedshift.errors import RunError
+from fedshift.files import file_stem, write_atomically
+
+
+class Kept(NamedTuple):
+    """The rounds whose state a node must keep, as the server names them. 0 is none."""
+
+    accepted: int = 0
+    pinned: int = 0  # accepted as of the last checkpoint
+
+
+def state_path(node: str, round_number: int) -> str:
+    return f"state/{file_stem(node)}/{round_number}.safetensors"
+
+
+def site_model_path(node: str) -> str:
+    return f"sites/{file_stem(node)}.safetensors"
+
+
+def predictions_path(node: str) -> str:
+    return f"predictions/{file_stem(node)}.csv"
+
+
+class Store(Protocol):
+    def recall(self, node: str, kept: Kept) -> bytes:
+        """The node's state of the accepted round. State of rounds that are not kept is lost."""
+
+    def write(self, path: str, content: bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class FolderStore:
+    root: Path
+
+    def recall(self, node: str, kept: Kept) -> bytes:
+        path = self.root / state_path(node, kept.accepted)
+        if not path.is_file():
+            raise RunError(f"{node} has lost its state of round {kept.accepted}. Start a new run.")
+        for other in path.parent.glob("[0-9]*.safetensors"):
+            if int(other.stem) not in kept:
+                other.unlink()
+        return path.read_bytes()
+
+    def write(self, path: str, content: bytes) -> None:
+        write_atomically(self.root / path, content)
+
+
+@dataclass
+class CarriedStore:
+    """For a worker that shares no disk with the run: state comes with a call, files go back."""
+
+    states: dict[str, bytes] = field(default_factory=dict)
+    written: dict[str, bytes] = field(default_factory=dict)
+
+    def recall(self, node: str, kept: Kept) -> bytes:
+        return self.states[node]
+
+    def write(self, path: str, content: bytes) -> None:
+        self.written[path] = content

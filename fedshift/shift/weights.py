@@ -1,0 +1,42 @@
+"""From the nodes' estimated priors to IW-ERM's class weights."""
+
+import numpy as np
+
+from fedshift.arrays import Floats, Ints
+
+# As a share of 1/C. Without a floor, one bad estimate would remove a class from the model.
+FLOOR = 0.02
+
+
+def floored(prior: Floats) -> Floats:
+    raised: Floats = np.maximum(prior, FLOOR / len(prior))
+    return raised / float(raised.sum())
+
+
+def shares(counts: Ints | Floats) -> Floats:
+    mix: Floats = counts / counts.sum(axis=-1, keepdims=True)
+    return mix
+
+
+def target_prior(test_prior: Floats, label_counts: Ints) -> Floats:
+    """q̄ as trained for: kept above zero, and without the classes that no node holds."""
+    return shares(floored(test_prior) * label_counts.any(axis=0))
+
+
+def class_weights(target: Floats, label_counts: Ints) -> Floats:
+    """wₖ(y) = q̄(y)·K / (K_y·pₖ(y)) where node k holds class y, and 0 elsewhere.
+
+    K_y nodes hold class y, so the mean over nodes of pₖ·wₖ is q̄.
+
+    >>> class_weights(np.array([0.5, 0.5]), np.array([[3, 1], [4, 0]])).round(2)
+    array([[0.67, 4.  ],
+           [0.5 , 0.  ]])
+    """
+    held = label_counts > 0
+    weights: Floats = np.divide(
+        target * len(label_counts),
+        held.sum(axis=0) * shares(label_counts),
+        out=np.zeros(held.shape),
+        where=held,
+    )
+    return weights

@@ -1,0 +1,104 @@
+"""Joining: nodes introduce themselves, agree on one schema, and may also come late."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from flwr.app import RecordDict
+
+from fedshift import protocol
+from fedshift.data.schema import Description, Schema, agree, check_fits, class_counts, notes
+from fedshift.errors import InputError, RunError
+from fedshift.protocol import Introduction
+from fedshift_server.federation import POLL_SECONDS, Federation, Member
+
+Enrolled = Callable[[], dict[int, str]]
+MOST_TRIES = 3
+
+
+@dataclass
+class Admission:
+    """`enrolled` names a deployment's nodes by Flower id. Simulated nodes name themselves."""
+
+    federation: Federation
+    enrolled: Enrolled | None
+    schema: Schema | None = None
+    _tries: Counter[int] = field(default_factory=Counter)
+    _size: int | None = None
+
+    def open(self, patience: float) -> Schema:
+        """Wait for the nodes, for at most `patience` seconds, and agree on the schema."""
+        deadline = time.monotonic() + patience
+        introduced: dict[Member, Description] = {}
+        while True:
+            online = set(self.federation.grid.get_node_ids())
+            late = time.monotonic() > deadline
+            # Real sites answer side by side, so one question for all is quickest.
+            if self.enrolled is None or late or online >= self.enrolled().keys():
+                introduced |= self._introductions({member.node_id for member in introduced})
+                self._size = len(self.enrolled()) if self.enrolled else self._size
+                if self.enrolled or late or len(introduced) == self._size:
+                    break
+            time.sleep(POLL_SECONDS)
+        if not introduced or len(introduced) < self.federation.quorum * (self._size or 0) - 1e-9:
+            raise RunError(
+                f"Only {len(introduced)} of {self._size or 'the'} nodes joined, fewer than the "
+                "quorum. Start the others, or lower --quorum."
+            )
+        if self.schema is None:
+            descriptions = dict(sorted((m.name, told) for m, told in introduced.items()))
+            self.schema = agree(descriptions)
+            for note in notes(descriptions, self.schema):
+                self.federation.warn(note)
+        self._seat(introduced)
+        names = self.enrolled().values() if self.enrolled else ()
+        for name in sorted(set(names) - {member.name for member in introduced}):
+            self.federation.warn(f"{name} has not joined. It can still join while the run goes on.")
+        return self.schema
+
+    def admit_latecomers(self) -> bool:
+        """Whether any came. A revoked site is asked nothing more."""
+        if self.enrolled is None:
+            return False
+        enrolled, members = self.enrolled(), self.federation.members.values()
+        for member in members:
+            if member.node_id not in enrolled:
+                member.node_id = None
+        introduced = self._introductions({member.node_id for member in members})
+        self._seat(introduced)
+        return bool(introduced)
+
+    def _introductions(self, seated: set[int | None]) -> dict[Member, Description]:
+        names = self.enrolled() if self.enrolled else None
+        strangers = [
+            Member(f"node {node_id}" if names is None else names[node_id], node_id)
+            for node_id in self.federation.grid.get_node_ids()
+            if node_id not in seated
+            and (names is None or node_id in names)
+            and self._tries[node_id] < MOST_TRIES
+        ]
+        if not strangers:
+            return {}
+        self._tries.update(member.node_id for member in strangers if member.node_id is not None)
+        question = self.federation.question(protocol.JOIN, "joining", {m: {} for m in strangers})
+        return self.federation.ask(question, self._read, required=names is None)
+
+    def _read(self, member: Member, content: RecordDict) -> Description:
+        introduction = protocol.body_of(content, Introduction)
+        if self.enrolled is None:
+            member.name, self._size = introduction.name, introduction.federation_size
+        if self.schema is not None:
+            check_fits(introduction.description, self.schema)
+            before = self.federation.members.get(member.name)
+            counts = class_counts(introduction.description, self.schema)
+            if before is not None and not np.array_equal(before.counts, counts):  # type: ignore[arg-type]
+                raise InputError(f"The data of {member.name} changed since this run began.")
+        return introduction.description
+
+    def _seat(self, introduced: dict[Member, Description]) -> None:
+        assert self.schema is not None
+        for newcomer, description in introduced.items():
+            member = self.federation.members.setdefault(newcomer.name, newcomer)
+            member.node_id, member.counts = newcomer.node_id, class_counts(description, self.schema)

@@ -1,0 +1,72 @@
+"""Before training: refuse a run that cannot work, and warn of one that will work badly."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from fedshift.arrays import Ints, Weights
+from fedshift.errors import InputError
+from fedshift.layout import Layout
+from fedshift.settings import Settings
+
+TINY_NODE = 30
+ROWS_A_CLASS_FOR_A_PREDICTOR = 10
+# A node's state is copied on its way to a worker, and back.
+COPIES_IN_FLIGHT = 5
+
+
+def warnings(settings: Settings, counts: Ints, classes: tuple[str, ...]) -> Iterator[str]:
+    nodes, typical = len(counts), int(np.median(counts.sum(axis=1)))
+    if typical < TINY_NODE:
+        yield (
+            f"The nodes are tiny: half of them train on {typical} rows or fewer. Expect noisy "
+            "results; use fewer nodes or more data."
+        )
+    if unheld := [name for name, held in zip(classes, counts.any(axis=0), strict=True) if not held]:
+        yield f"No node trains on {', '.join(unheld[:10])}, so the model cannot learn it."
+    local = settings.predictor == "local" and settings.estimator != "oracle"
+    if settings.method == "iw-erm" and local:
+        lacking = int((counts == 0).any(axis=1).sum())
+        scarce = int((counts < ROWS_A_CLASS_FOR_A_PREDICTOR).any(axis=1).sum())
+        if lacking:
+            yield (
+                f"{lacking} of {nodes} nodes lack a class, which their local predictors cannot "
+                "estimate. Try --predictor shared."
+            )
+        elif scarce > nodes / 2:
+            yield (
+                f"{scarce} of {nodes} nodes have fewer than {ROWS_A_CLASS_FOR_A_PREDICTOR} rows of "
+                "some class, too few for a good local predictor. Try --predictor shared."
+            )
+
+
+def check_model(settings: Settings, layout: Layout) -> None:
+    if settings.method == "fedbn" and not layout.normalisation:
+        raise InputError(
+            f"FedBN keeps normalisation layers on the nodes, and {settings.model} has none. "
+            "Use cnn-bn, mlp-bn or resnet18."
+        )
+
+
+def check_room(settings: Settings, weights: Weights, layout: Layout, folder: Path) -> None:
+    """In a simulation, one machine holds the state of all nodes."""
+    names = {"scaffold": layout.trainable, "fedbn": layout.normalisation}.get(settings.method, ())
+    each = sum(weights[name].nbytes for name in names)
+    a_round = min(settings.nodes, settings.nodes_per_round)
+    # A node keeps at most three states: the checkpoint's, the accepted one and the newest.
+    on_disk = each * min(3 * settings.nodes, a_round * (settings.rounds or 1))
+    in_memory = each * a_round * COPIES_IN_FLIGHT
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for need, room, place, cure in (
+        (on_disk, shutil.disk_usage(folder).free, "disk", "--nodes"),
+        (in_memory, memory, "memory", "--nodes-per-round"),
+    ):
+        if need > room:
+            raise InputError(
+                f"{settings.method} keeps {each / 1e6:.1f} MB for each node, so this run needs "
+                f"{need / 1e9:.1f} GB of {place}, and there are {room / 1e9:.1f} GB. "
+                f"Lower {cure}, or choose a smaller --model."
+            )

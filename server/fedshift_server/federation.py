@@ -1,0 +1,184 @@
+"""Talking to nodes: instructions out, checked replies in, with a timeout and a quorum."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+from pydantic import ValidationError
+
+from fedshift.arrays import Ints
+from fedshift.errors import FedshiftError, RunError
+from fedshift.protocol import ERROR_CODES, Config, MergedReply
+
+Reply = TypeVar("Reply")
+POLL_SECONDS = 0.2
+LONGEST_REASON = 600
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    node_id: int | None = None  # None after a resume, until the node has joined again
+    counts: Ints | None = None
+
+
+@dataclass
+class Question:
+    """Instructions that went out together. A member that is offline has no message."""
+
+    topic: str
+    members: Sequence[Member]
+    messages: dict[Member, Message]
+
+
+@dataclass
+class Federation:
+    grid: Grid
+    timeout: float | None = None
+    quorum: float = 0.5
+    warn: Callable[[str], None] = logging.getLogger("flwr").warning
+    common_config: Config = field(default_factory=dict)
+    members: dict[str, Member] = field(default_factory=dict)
+    dropped: Counter[str] = field(default_factory=Counter)
+    bytes_received: int = 0
+
+    def ranked(self) -> list[Member]:
+        """By name: Flower's node ids are random, and must not shape a run."""
+        return [self.members[name] for name in sorted(self.members)]
+
+    def question(
+        self,
+        message_type: str,
+        topic: str,
+        configs: Mapping[Member, Config],
+        records: Mapping[str, ArrayRecord] | None = None,
+    ) -> Question:
+        online = set(self.grid.get_node_ids())
+        messages = {
+            member: Message(
+                RecordDict(
+                    {**(records or {}), "config": ConfigRecord({**self.common_config, **config})}
+                ),
+                dst_node_id=member.node_id,
+                message_type=message_type,
+                ttl=self.timeout,
+            )
+            for member, config in configs.items()
+            if member.node_id is not None and member.node_id in online
+        }
+        return Question(topic, list(configs), messages)
+
+    def exchange(self, messages: Sequence[Message]) -> list[Message]:
+        """As `Grid.send_and_receive`, which sleeps three seconds between polls."""
+        deadline = time.monotonic() + (self.timeout or math.inf)
+        pending = {key for key in self.grid.push_messages(messages) if key}
+        replies: list[Message] = []
+        while pending:
+            for reply in self.grid.pull_messages(list(pending)):
+                replies.append(reply)
+                merged = reply.message_ids if isinstance(reply, MergedReply) else ()
+                pending.difference_update([reply.metadata.reply_to_message_id, *merged])
+            if not pending or time.monotonic() > deadline:
+                break
+            time.sleep(POLL_SECONDS)
+        return replies
+
+    def accept(
+        self,
+        question: Question,
+        replies: Sequence[Message],
+        read: Callable[[list[Member], RecordDict], Reply],
+        required: bool = True,
+    ) -> list[tuple[list[Member], Reply]]:
+        """What `read` makes of each reply, in the order asked. It refuses one by raising."""
+        accepted = []
+        faults: dict[Member, FedshiftError] = {}
+        for senders, reply in _by_sender(question, replies):
+            try:
+                if reply.has_error():
+                    raise ERROR_CODES.get(reply.error.code, RunError)(reply.error.reason or "")
+                self.bytes_received += _size(reply.content) * len(senders)
+                accepted.append((senders, read(senders, reply.content)))
+            except FedshiftError as error:
+                faults |= dict.fromkeys(senders, error)
+            except (ValidationError, KeyError, TypeError, EOFError, MemoryError):
+                faults |= dict.fromkeys(senders, RunError("its reply is malformed"))
+            except ValueError as error:
+                faults |= dict.fromkeys(senders, RunError(str(error)))
+        answered = {member for senders, _ in accepted for member in senders}
+        missing = {
+            member: faults.get(member)
+            or RunError("no reply in time" if member in question.messages else "it is offline")
+            for member in question.members
+            if member not in answered
+        }
+        if missing:
+            self._drop(question, missing, required)
+        return accepted
+
+    def ask(
+        self, question: Question, read: Callable[[Member, RecordDict], Reply], required: bool = True
+    ) -> dict[Member, Reply]:
+        replies = self.exchange(list(question.messages.values()))
+        accepted = self.accept(question, replies, lambda who, what: read(who[0], what), required)
+        return {senders[0]: reply for senders, reply in accepted}
+
+    def _drop(
+        self, question: Question, missing: dict[Member, FedshiftError], required: bool
+    ) -> None:
+        asked = len(question.members)
+        needed = max(math.ceil(self.quorum * asked - 1e-9), 1) if required else 0
+        member, fault = next(iter(missing.items()))
+        if required and self.timeout is None and self.quorum == 1:
+            # A simulated node fails only by a mistake in the settings, which its message names.
+            raise fault
+        self.dropped.update(member.name for member in missing)
+        for member, fault in missing.items():
+            self.warn(f"Left out {member.name} in {question.topic}: {_sentence(fault)}")
+        if asked - len(missing) < needed:
+            raise type(fault)(
+                f"Only {asked - len(missing)} of {asked} nodes answered in {question.topic}, and "
+                f"the quorum is {needed}. {member.name}: {_sentence(fault)}"
+            )
+
+
+def _by_sender(
+    question: Question, replies: Sequence[Message]
+) -> list[tuple[list[Member], Message]]:
+    """An error reply's source may be the SuperLink itself, so go by the message that it answers."""
+    by_message = {sent.metadata.message_id: who for who, sent in question.messages.items()}
+    by_node = {member.node_id: member for member in question.messages}
+    first: dict[Member, tuple[list[Member], Message]] = {}
+    for reply in replies:
+        answers = reply.metadata.reply_to_message_id
+        if isinstance(reply, MergedReply):
+            senders = [by_message[key] for key in reply.message_ids]
+        elif (
+            sender := by_message.get(answers)
+            if answers
+            else by_node.get(reply.metadata.src_node_id)
+        ):
+            senders = [sender]
+        else:
+            continue
+        first.setdefault(senders[0], (senders, reply))
+    return [first[member] for member in question.members if member in first]
+
+
+def _size(content: RecordDict) -> int:
+    """Bytes as one site would send them: a merged reply widens its arrays to float64."""
+    arrays = (array for record in content.array_records.values() for array in record.values())
+    texts = (value for record in content.config_records.values() for value in record.values())
+    numbers = sum(record.count_bytes() for record in content.metric_records.values())
+    return 4 * sum(math.prod(a.shape) for a in arrays) + sum(len(str(t)) for t in texts) + numbers
+
+
+def _sentence(error: Exception) -> str:
+    text = "".join(c if c.isprintable() else " " for c in str(error)[:LONGEST_REASON])
+    return f"{text.strip().rstrip('.')}."

@@ -1,0 +1,45 @@
+"""The server's step (Reddi et al., 2021): x − mean(y) is treated as a gradient."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedshift.arrays import Floats, Weights
+from fedshift.settings import ServerOptimizer
+
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+
+
+@dataclass
+class Optimizer:
+    kind: ServerOptimizer
+    lr: float
+    weight_decay: float
+    state: Weights = field(default_factory=dict)
+
+    def step(self, current: Weights, mean: Weights, trainable: Collection[str]) -> Weights:
+        """The next model. Buffers take the mean, so a variance cannot turn negative."""
+        moved = dict(mean)
+        if self.kind == "adam":
+            self.state["steps"] = self.state.get("steps", np.zeros(1)) + 1
+        if (self.kind, self.lr, self.weight_decay) != ("sgd", 1, 0):
+            for name in mean.keys() & trainable:
+                x = current[name].astype(np.float64)
+                gradient = x - mean[name] + self.weight_decay * x
+                direction = self._adam(name, gradient) if self.kind == "adam" else gradient
+                moved[name] = x - self.lr * direction
+        return current | {
+            name: np.asarray(
+                value if current[name].dtype.kind == "f" else np.rint(value), current[name].dtype
+            )
+            for name, value in moved.items()
+        }
+
+    def _adam(self, name: str, gradient: Floats) -> Floats:
+        mean = BETA1 * self.state.get(f"mean/{name}", 0.0) + (1 - BETA1) * gradient
+        square = BETA2 * self.state.get(f"square/{name}", 0.0) + (1 - BETA2) * gradient**2
+        self.state |= {f"mean/{name}": np.asarray(mean), f"square/{name}": np.asarray(square)}
+        steps = self.state["steps"].item()
+        direction: Floats = mean / (1 - BETA1**steps)
+        return direction / (np.sqrt(square / (1 - BETA2**steps)) + EPSILON)

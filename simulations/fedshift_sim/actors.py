@@ -1,0 +1,67 @@
+"""Workers as long-lived Ray actors. One that dies is replaced, and its call is made again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from flwr.app import ArrayRecord
+from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError
+
+from fedshift.data.sites import Site
+from fedshift.errors import RunError
+from fedshift_sim.cluster import Placement
+from fedshift_sim.worker import Answer, Call, Worker
+
+MOST_DEATHS_IN_ONE_CALL = 3
+START_SECONDS = 600
+
+
+class ActorPool:
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.size = placement, placement.actors
+        self._remote: Any = ray.remote(Worker).options(
+            num_cpus=placement.cpus, num_gpus=placement.gpus, scheduling_strategy="SPREAD"
+        )
+        self.actors = [self._remote.remote() for _ in range(self.size)]
+        self._sites: Any = None
+        self._loading: list[Any] = []
+
+    def load(self, sites: Sequence[Site]) -> None:
+        """One copy in each machine's object store serves all of its actors."""
+        self._sites = ray.put(sites)
+        self._loading = [actor.load.remote(self._sites) for actor in self.actors]
+
+    def answer(self, calls: dict[int, Call], arrays: dict[str, ArrayRecord]) -> list[Answer]:
+        self._await_loading()
+        shared = ray.put(arrays)
+        pending = {i: self.actors[i].answer.remote(call, shared) for i, call in calls.items()}
+        return [self._result(i, pending[i], call, shared) for i, call in calls.items()]
+
+    def close(self) -> None:
+        for actor in self.actors:
+            ray.kill(actor)
+
+    def _await_loading(self) -> None:
+        loading, self._loading = self._loading, []
+        if loading and ray.wait(loading, num_returns=len(loading), timeout=START_SECONDS)[1]:
+            raise RunError(
+                f"Ray found no room for {self.size} workers in {START_SECONDS} s. "
+                "Lower --workers, or free the cluster."
+            )
+
+    def _result(self, worker: int, pending: Any, call: Call, shared: Any) -> Answer:
+        for _ in range(MOST_DEATHS_IN_ONE_CALL):
+            try:
+                answer: Answer = ray.get(pending)
+                return answer
+            except (RayActorError, ActorUnschedulableError, OutOfMemoryError) as error:
+                reason = str(error).strip().splitlines()[-1]
+                ray.kill(self.actors[worker])
+                self.actors[worker] = self._remote.remote()
+                self._loading = [self.actors[worker].load.remote(self._sites)]
+                self._await_loading()
+                pending = self.actors[worker].answer.remote(call, shared)
+        raise RunError(
+            f"A worker died {MOST_DEATHS_IN_ONE_CALL} times in a row ({reason[:300]}). If memory "
+            "ran out, lower --workers and resume the run. On a cluster, install fedshift everywhere."
+        )

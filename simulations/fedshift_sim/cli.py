@@ -1,0 +1,64 @@
+"""`fedshift simulate` and `fedshift resume`."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fedshift.options import DEPLOYMENT_ONLY, given_values, settings_options
+from fedshift.settings import Settings
+
+MACHINE = ("data_dir", "workers", "threads", "device", "stack", "ray_address")
+
+
+@click.command()
+@settings_options(without=DEPLOYMENT_ONLY)
+@click.option("--out", type=click.Path(path_type=Path), help="The run folder.  [default: in runs/]")
+@click.option("--overwrite", is_flag=True, help="Replace the run that --out holds.")
+def simulate(config: Path | None, out: Path | None, overwrite: bool, **flags: Any) -> None:
+    """Run one federation on this machine or a Ray cluster.
+
+    Settings without a default are chosen for the data; the run's config.toml records them.
+    """
+    from fedshift.runs import console
+    from fedshift_sim import launch
+
+    with _resumable(), console.watch() as listener:
+        folder = launch.start(given_values(config, flags), out, overwrite, listener)
+    console.show_result(folder)
+
+
+@click.command()
+@click.argument("run", type=click.Path(path_type=Path))
+@settings_options(
+    without=[name for name in Settings.model_fields if name not in MACHINE], config=False
+)
+def resume(run: Path, **flags: Any) -> None:
+    """Finish the interrupted simulation in the folder RUN, from its last checkpoint."""
+    from fedshift.runs import console
+    from fedshift.runs.folder import RunFolder
+    from fedshift_sim import launch
+
+    folder = RunFolder(run)
+    with _resumable(), console.watch() as listener:
+        launch.resume(folder, given_values(None, flags), listener)
+    console.show_result(folder)
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    from fedshift_sim.launch import InterruptedRun
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except InterruptedRun as stop:
+        click.echo(f"Interrupted. To go on: fedshift resume {shlex.quote(str(stop))}", err=True)
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,103 @@
+"""Starting or joining Ray, without its outbound traffic, and deciding what each actor gets."""
+
+import logging
+import math
+import os
+import signal
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node as RayNode
+
+from fedshift.errors import InputError
+from fedshift.settings import Settings
+
+LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"
+}  # binds Ray to loopback, on Linux too
+
+
+@dataclass(frozen=True)
+class Placement:
+    actors: int
+    cpus: float
+    gpus: float
+
+
+def place(settings: Settings, nodes: int, cpus: float, gpus: float) -> Placement:
+    """One actor a GPU, which stacks its nodes; without GPUs, one a core while nodes last."""
+    gpus = 0 if settings.device == "cpu" else gpus
+    if settings.device == "cuda" and not gpus:
+        raise InputError("Ray finds no GPU that PyTorch can use. Use --device cpu or auto.")
+    useful = min(nodes, settings.nodes_per_round, int(gpus or cpus // settings.threads))
+    actors = min(settings.workers, nodes) if settings.workers else max(useful, 1)
+    # A fraction cannot span two GPUs or machines, and Ray counts in ten-thousandths.
+    cpu_share = settings.threads if actors * settings.threads <= cpus else 0
+    gpu_share = 10_000 // math.ceil(actors / gpus) / 10_000 if gpus else 0
+    return Placement(actors, cpu_share, gpu_share)
+
+
+def resources(settings: Settings) -> tuple[float, float]:
+    """The cluster's CPUs, and the GPUs that can be used."""
+    total = ray.cluster_resources()
+    gpus = total.get("GPU", 0)
+    if gpus and not settings.ray_address:
+        import torch
+
+        gpus *= torch.cuda.is_available()
+    return total.get("CPU", 0), gpus
+
+
+@contextmanager
+def connected(settings: Settings) -> Iterator[None]:
+    """A Ray that the caller's program started is used as it is, and left running."""
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        options: dict[str, object] = {"address": settings.ray_address or "local"}
+        if not settings.ray_address:
+            scratch = tempfile.TemporaryDirectory(
+                prefix="ray-", dir="/tmp", ignore_cleanup_errors=True
+            )
+            cores = min(_cores(), (settings.workers or settings.nodes_per_round) * settings.threads)
+            options |= {"num_cpus": cores, "include_dashboard": False}
+            options["_temp_dir"] = stack.enter_context(scratch)
+        stack.callback(ray.shutdown)
+        try:
+            with _quiet_start(local=not settings.ray_address):
+                ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)  # type: ignore[arg-type]
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            if not settings.ray_address:
+                raise
+            raise InputError(f"Cannot join Ray at {settings.ray_address}: {error}") from None
+        yield
+
+
+def _cores() -> int:
+    return int(ray._private.utils.get_num_cpus())
+
+
+@contextmanager
+def _quiet_start(local: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        if local:
+            unset = {k: v for k, v in LOCAL_ENVIRONMENT.items() if k not in os.environ}
+            stack.enter_context(patch.dict(os.environ, unset))
+            if unset:
+                stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            # The API server asks cloud metadata addresses even with statistics and the dashboard
+            # off, and no option stops it. One machine needs no autoscaler or log monitor either.
+            for process in ("start_api_server", "start_monitor", "start_log_monitor"):
+                stack.enter_context(patch.object(RayNode, process, lambda *_, **__: None))
+        yield

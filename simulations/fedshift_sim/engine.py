@@ -1,0 +1,74 @@
+"""Runs simulations, one after another, on workers that are started once."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Self
+
+from fedshift.data.sites import Site
+from fedshift.data.sources import load_sites
+from fedshift.offline import switch_off_telemetry
+from fedshift.runs.folder import RunFolder
+from fedshift.runs.records import Event, Summary
+from fedshift.runs.store import FolderStore
+from fedshift.settings import Settings
+
+if TYPE_CHECKING:
+    from fedshift_sim.actors import ActorPool
+    from fedshift_sim.grid import Pool
+
+
+class Engine:
+    """`machine` says where to run. Flower and Ray are imported only once the data have loaded."""
+
+    def __init__(self, machine: Settings) -> None:
+        switch_off_telemetry()
+        self.machine = machine
+        self._cleanup = ExitStack()
+        self._actors: ActorPool | None = None
+        self._loaded: tuple[Settings, list[Site]] | None = None
+        self._started: float | None = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            if self._actors:
+                self._actors.close()
+
+    def sites(self, settings: Settings) -> list[Site]:
+        if self._loaded is None or self._loaded[0] != settings:
+            self._loaded = settings, load_sites(settings)
+        return self._loaded[1]
+
+    def run(self, folder: RunFolder, listener: Callable[[Event], None] | None = None) -> Summary:
+        """Run the folder's settings, or go on from its checkpoint."""
+        started, self._started = self._started or time.monotonic(), None
+        with folder.locked():
+            sites = self.sites(folder.settings())
+            pool = self._pool(len(sites))
+            pool.load(sites)
+
+            from fedshift_server.coordinator import Coordinator
+            from fedshift_sim.grid import PoolGrid
+
+            grid = PoolGrid(pool, [site.name for site in sites], FolderStore(folder.path))
+            return Coordinator(grid, folder, listener, started=started).run()
+
+    def _pool(self, nodes: int) -> "Pool":
+        if self.machine.workers == 0:
+            from fedshift_sim.grid import InProcessPool
+
+            return InProcessPool()
+        from fedshift_sim import cluster
+        from fedshift_sim.actors import ActorPool
+
+        if self._actors is None:
+            self._cleanup.enter_context(cluster.connected(self.machine))
+        placement = cluster.place(self.machine, nodes, *cluster.resources(self.machine))
+        if self._actors is None or self._actors.placement != placement:
+            if self._actors:
+                self._actors.close()
+            self._actors = ActorPool(placement)
+        return self._actors

@@ -1,0 +1,56 @@
+"""Starting and resuming one simulation."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedshift.errors import InputError
+from fedshift.runs.folder import CHECKPOINT, RunFolder, fresh_path
+from fedshift.runs.records import Event
+from fedshift.settings import Settings, validated, with_absolute_paths
+from fedshift_sim.engine import Engine
+
+Listener = Callable[[Event], None]
+
+
+class InterruptedRun(KeyboardInterrupt):
+    """Ctrl-C, with the folder that can be resumed."""
+
+
+def start(
+    values: Mapping[str, Any], out: Path | None, overwrite: bool, listener: Listener | None = None
+) -> RunFolder:
+    texts = {k: os.fspath(v) if isinstance(v, Path) else v for k, v in values.items()}
+    settings = with_absolute_paths(validated(Settings, texts))
+    if out:
+        RunFolder(out).check_free(overwrite)
+    with Engine(settings) as engine:
+        engine.sites(settings)  # bad data is refused before any folder is made or emptied
+        folder = RunFolder(out or fresh_path(settings.method))
+        folder.create(settings, overwrite)
+        try:
+            _run(engine, folder, listener)
+        except InputError:
+            # Nothing was trained, and the corrected command should find its --out free.
+            if not (folder.path / CHECKPOINT).exists():
+                folder.abandon()
+            raise
+    return folder
+
+
+def resume(folder: RunFolder, machine: Mapping[str, Any], listener: Listener | None = None) -> None:
+    """`machine` holds settings, such as workers, that may differ from those of the first try."""
+    settings = validated(Settings, folder.settings().model_dump(), machine)
+    if not folder.finished:
+        with folder.locked():
+            folder.write_settings(settings)
+        with Engine(settings) as engine:
+            _run(engine, folder, listener)
+
+
+def _run(engine: Engine, folder: RunFolder, listener: Listener | None) -> None:
+    try:
+        engine.run(folder, listener)
+    except KeyboardInterrupt:
+        raise InterruptedRun(folder.path) from None

@@ -1,0 +1,88 @@
+"""A worker answers for many nodes with one model. It keeps no state that a run depends on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedshift import protocol
+from fedshift.data.sites import Site
+from fedshift.errors import FedshiftError
+from fedshift.protocol import Plan
+from fedshift.runs.store import CarriedStore
+from fedshift_client.app import build_app
+from fedshift_client.node import Node
+
+RUN_ID = SERVER_ID = 1
+FIRST_NODE_ID = 2
+
+
+def allow_messages() -> None:
+    """Outside Flower's runtime, no Message can be built until this non-public class is filled."""
+    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, RUN_ID, SERVER_ID
+
+
+@dataclass(frozen=True)
+class Call:
+    """One worker's share of messages that have the same type and arrays."""
+
+    message_type: str
+    node_ids: list[int]
+    contents: list[RecordDict]  # without the arrays, which all workers share
+    states: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A reply for each node of the call, or one merged reply for all."""
+
+    replies: list[RecordDict | Error]
+    files: dict[str, bytes]
+
+
+class Worker:
+    def __init__(self) -> None:
+        allow_messages()
+        self.sites: Sequence[Site] = ()
+        self.nodes: dict[int, Node] = {}
+        self.store = CarriedStore()
+        self.app = build_app(lambda context, plan: self._node(context.node_id, plan))
+
+    def load(self, sites: Sequence[Site]) -> None:
+        # While the driver imports PyTorch, and not after it in the first round.
+        import fedshift_client.training  # noqa: F401
+
+        self.sites, self.nodes = sites, {}
+
+    def answer(self, call: Call, arrays: dict[str, ArrayRecord]) -> Answer:
+        self.store.states, self.store.written = call.states, {}
+        for content in call.contents:
+            content.update(arrays)
+        if call.message_type == protocol.TRAIN and "mergeable" in protocol.config_of(
+            call.contents[0]
+        ):
+            return Answer([self._train_together(call)], self.store.written)
+        replies = []
+        for node_id, content in zip(call.node_ids, call.contents, strict=True):
+            context = Context(RUN_ID, node_id, {}, RecordDict(), {})
+            reply = self.app(Message(content, node_id, call.message_type), context)
+            replies.append(reply.error if reply.has_error() else reply.content)
+        return Answer(replies, self.store.written)
+
+    def _train_together(self, call: Call) -> RecordDict | Error:
+        """What the ClientApp does for one node, for all of them at once."""
+        from fedshift_client.training import train_nodes
+
+        plan = protocol.read_plan(protocol.config_of(call.contents[0])["plan"])
+        try:
+            nodes = [self._node(node_id, plan) for node_id in call.node_ids]
+            return train_nodes(nodes, call.contents).content()
+        except FedshiftError as error:
+            return protocol.to_error(error)
+
+    def _node(self, node_id: int, plan: Plan) -> Node:
+        if node_id not in self.nodes or self.nodes[node_id].plan is not plan:
+            site = self.sites[node_id - FIRST_NODE_ID]
+            self.nodes[node_id] = Node(site, plan, self.store, len(self.sites))
+        return self.nodes[node_id]
