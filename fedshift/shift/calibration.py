@@ -16,8 +16,9 @@ from fedshift.arrays import Floats, Ints
 # Standard deviations of the shrinkage: of log T, and of each bias.
 LOG_TEMPERATURE_SPREAD = 1.0
 BIAS_SPREAD = 1.0
+# The most that one step may change them.
 MAX_BIAS_STEP = 3.0
-MAX_COOLING = 30.0
+MAX_TEMPERATURE_FACTOR = 30.0
 
 
 def log_softmax(scores: Floats) -> Floats:
@@ -53,6 +54,15 @@ class Calibrator(BaseModel):
 
     def probs(self, logits: Floats) -> Floats:
         return np.exp(self.log_probs(logits))
+
+    def given_label_counts(self, counts: Ints) -> Self:
+        """For a "bcts" fit whose `node_prior` was the held-out rows' own label frequencies.
+
+        Chance in those counts then cancels, so it is taken out of the variance of each bias
+        (as in a case-control study: Prentice and Pyke, 1979).
+        """
+        cancelled = np.diag(np.append(0.0, 1 / (counts + BIAS_SPREAD**-2)))
+        return self.model_copy(update={"covariance": (self.covariance - cancelled).tolist()})
 
 
 @dataclass(frozen=True)
@@ -151,6 +161,6 @@ def _damped(newton: Floats, inverse_temperature: float) -> Floats:
     fall = -newton[0] / inverse_temperature
     if fall > 1e-6:
         # An overconfident model's loss is near α/T + βT, not a parabola: step to that minimum.
-        kept = max((1 + 2 * fall) ** -0.5, 1 / MAX_COOLING)
+        kept = max((1 + 2 * fall) ** -0.5, 1 / MAX_TEMPERATURE_FACTOR)
         length = min(length, (1 - kept) / fall)
     return length * newton

@@ -13,6 +13,8 @@ WARM_UP_STEPS = 5
 MAX_NEWTON_STEPS = 200
 TOLERANCE = 1e-11
 NEGLIGIBLE_SHARE = 1e-9
+# Dividing by a probability below this could overflow, so it counts as 0.
+VANISHING = 1e-150
 BLOCK_ROWS = 4096
 
 
@@ -31,7 +33,7 @@ def maximise_likelihood(
     q ← (1 − pull)·(the EM update) + pull·uniform.
     """
     reference = np.asarray(reference_prior, dtype=np.float64)
-    known = reference > 0
+    known = reference > VANISHING
     likelihoods = np.compress(known, target_probs, axis=1) / reference[known]
     prior = np.zeros(len(reference))
     prior[known] = mixture_shares(likelihoods, np.ones(len(likelihoods)), pull)
@@ -50,7 +52,7 @@ def correct(probs: Floats, reference_prior: Floats, prior: Floats) -> Floats:
 
 def prior_ratio(prior: Floats, reference_prior: Floats) -> Floats:
     """prior / reference_prior, and 0 where the reference is 0."""
-    known = np.asarray(reference_prior) > 0
+    known = np.asarray(reference_prior, dtype=np.float64) > VANISHING
     ratio: Floats = np.divide(prior, reference_prior, out=np.zeros(len(prior)), where=known)
     return ratio
 
@@ -72,7 +74,7 @@ def mixture_shares(likelihoods: Floats, weights: Floats, pull: float = 0.0) -> F
     totals = likelihoods.sum(axis=1)
     if not np.isfinite(totals).all():
         raise InputError("The probabilities are not all finite. Check the model that gave them.")
-    explained = (totals > np.finfo(np.float64).tiny ** 0.5) & (weights > 0)
+    explained = (totals > VANISHING) & (weights > 0)
     if not explained.any():
         raise InputError(
             "No target row gives any probability to a class that the source holds, so there is "

@@ -1,0 +1,89 @@
+"""`fedshift estimate`: prevalence from any classifier's probabilities, with no federation."""
+
+import warnings
+from itertools import chain
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from fedshift.errors import InputError
+from fedshift.files import csv_text, write_atomically
+from fedshift.settings import Calibration, Estimator
+
+# The other two describe how a federation trains its predictor, or need the true labels.
+ESTIMATORS = [name for name in get_args(Estimator) if name not in ("vrls", "oracle")]
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("target", type=FILE)
+@click.option("--source", type=FILE, required=True, help="Probabilities of labelled rows.")
+@click.option("--label", help="The source's label column (label), array (labels) or .npy file.")
+@click.option("--id", "id_column", help="A table's id column (id), copied to --out.")
+@click.option(
+    "--estimator",
+    type=click.Choice(ESTIMATORS, case_sensitive=False),
+    default="mlls",
+    help="Only mlls gives intervals.",
+)
+@click.option(
+    "--calibration",
+    type=click.Choice(get_args(Calibration), case_sensitive=False),
+    default="bcts",
+    help="Fitted on the source rows.",
+)
+@click.option("--out", type=FILE, help="Write the corrected probabilities to this CSV file.")
+@click.option("--overwrite", is_flag=True, help="Replace the file in --out.")
+def estimate(
+    target: Path,
+    source: Path,
+    label: str | None,
+    id_column: str | None,
+    estimator: str,
+    calibration: Calibration,
+    out: Path | None,
+    overwrite: bool,
+) -> None:
+    """Print each class's share of the unlabelled rows in TARGET, with a 95% interval, as CSV.
+
+    TARGET and --source hold one classifier's probabilities, a column for each class, as CSV,
+    Parquet, .npy or .npz. The source rows must be ones that it was not trained on.
+
+    \b
+    Example:
+      fedshift estimate new.csv --source validation.csv --out corrected.csv
+    """
+    from fedshift.estimate_files import read_scores
+    from fedshift.shift.prevalence import estimate_prior
+
+    if out and out.suffix.lower() != ".csv":
+        raise InputError(f"--out is written as CSV, so end its name in .csv, unlike {out}.")
+    if out and out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Choose another --out, or add --overwrite.")
+    scores = read_scores(target, source, label, id_column)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        result = estimate_prior(
+            scores.target_probs,
+            scores.source_probs,
+            scores.source_labels,
+            estimator=estimator,
+            calibration=calibration,
+            intervals=estimator == "mlls",
+        )
+    for warning in caught or ():
+        click.echo(f"Warning: {warning.message}", err=True)
+
+    if out:
+        header = [*scores.target_ids, "prediction", *(f"p_{name}" for name in scores.classes)]
+        predictions = [scores.classes[place] for place in result.corrected_probs.argmax(axis=1)]
+        probs = result.corrected_probs.T.round(6).tolist()
+        rows = zip(*scores.target_ids.values(), predictions, *probs, strict=True)
+        write_atomically(out, csv_text(chain([header], rows)))
+    figures = [
+        [None] * len(scores.classes) if column is None else [f"{value:.6f}" for value in column]
+        for column in (result.prior, result.low, result.high, result.ratio)
+    ]
+    header = ["class", "prevalence", "low", "high", "ratio"]
+    table = csv_text([header, *zip(scores.classes, *figures, strict=True)])
+    click.echo(table.replace("\r\n", "\n"), nl=False)

@@ -1,0 +1,155 @@
+"""Reading a classifier's probabilities from tables or NumPy files, for `fedshift estimate`."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedshift.arrays import Floats, Ints
+from fedshift.data.names import key, listed, shown, tidy
+from fedshift.data.tables.reading import RawTable, read_table
+from fedshift.errors import InputError
+from fedshift.shift.checks import checked_probs
+
+NUMPY_SUFFIXES = (".npy", ".npz")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The arguments of `estimate_prior`, with the names that the output needs."""
+
+    target_probs: Floats
+    source_probs: Floats
+    source_labels: NDArray[Any]
+    classes: list[str]
+    target_ids: dict[str, list[str]]  # the id column, if there is one
+
+
+def read_scores(target: Path, source: Path, label: str | None, id_column: str | None) -> Scores:
+    are_arrays = [path.suffix.lower() in NUMPY_SUFFIXES for path in (target, source)]
+    if all(are_arrays):
+        return _from_arrays(target, source, label)
+    if any(are_arrays):
+        raise InputError(
+            f"Only one of {target} and {source} names its columns, so they cannot be matched. "
+            "Save both as tables, or both as NumPy files."
+        )
+    return _from_tables(read_table(target), read_table(source), label or "label", id_column)
+
+
+def _from_arrays(target: Path, source: Path, label: str | None) -> Scores:
+    if label and label.lower().endswith(NUMPY_SUFFIXES):
+        labels = _read_array(Path(label), "labels")
+    elif source.suffix.lower() == ".npz":
+        labels = _read_array(source, label or "labels", or_only=False)
+    else:
+        raise InputError(f"{source} holds no labels. Name their file with --label FILE.npy.")
+    source_probs = checked_probs(_read_array(source, "probs"), "source")
+    classes = [str(column) for column in range(source_probs.shape[1])]
+    return Scores(_read_array(target, "probs"), source_probs, labels, classes, {})
+
+
+def _read_array(path: Path, name: str, or_only: bool = True) -> NDArray[Any]:
+    """A .npy file's array; from a .npz file, the one called `name`, or else its only one."""
+    try:
+        with path.open("rb") as file:
+            stored = np.load(file, allow_pickle=False)
+            if isinstance(stored, np.ndarray):
+                return stored
+            names = stored.files
+            if name in names or (or_only and len(names) == 1):
+                return np.asarray(stored[name if name in names else names[0]])
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{path} is damaged, too large, or holds Python objects. "
+            "Save arrays of numbers with numpy.save or numpy.savez."
+        ) from None
+    raise InputError(f"{path} needs an array called {shown(name)}, and has {listed(names)}.")
+
+
+def _from_tables(target: RawTable, source: RawTable, label: str, id_column: str | None) -> Scores:
+    label = source.require(label)
+    spellings, codes = _read_labels(source, label)
+    others = {key(label), key(id_column or "id")}
+    columns = [column for column in source.header if key(column) not in others]
+    if not columns:
+        raise InputError(f"{source.path} has no probabilities. Give it a column for each class.")
+    if len(columns) == 1:
+        classes = _two_classes(columns[0], spellings)
+    else:
+        columns, classes = _class_columns(columns, spellings)
+    positions = _positions(spellings, classes)
+    if -1 in positions:
+        row = int(np.argmax(positions[codes] == -1))
+        raise InputError(
+            f"{source.where(row)}: the label {shown(spellings[codes[row]])} matches none of the "
+            f"classes {listed(classes)}. Name each column of probabilities after its class."
+        )
+    target_probs, source_probs = (
+        checked_probs(
+            np.column_stack([table.numbers(table.require(column)) for column in columns]),
+            side,
+            table.where,
+        )
+        for table, side in ((target, "target"), (source, "source"))
+    )
+    found = target.require(id_column) if id_column else target.find("id")
+    ids = {found: target.typed(found).to_pylist()} if found else {}
+    return Scores(target_probs, source_probs, positions[codes], classes, ids)
+
+
+def _read_labels(source: RawTable, label: str) -> tuple[list[str], Ints]:
+    """The labels' distinct spellings, and each row's position among them."""
+    coded = source.text(label).dictionary_encode()
+    codes = coded.indices.fill_null(-1).to_numpy()
+    if codes.min() < 0:
+        raise InputError(f"{source.where(codes.argmin())} has no label. Fill or remove that row.")
+    return [tidy(spelling) for spelling in coded.dictionary.to_pylist()], codes
+
+
+def _prefix(column: str, label: str) -> str | None:
+    """What `column` has in front of `label`: "p_" in p_cat, "class" in class3, "" in cat."""
+    pattern = rf"(|.*[\W_]|.*[^\W\d](?=\d)){re.escape(key(label))}"
+    match = re.fullmatch(pattern, key(column))
+    return match[1] if match else None
+
+
+def _class_columns(columns: list[str], labels: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The columns of probabilities, and their classes: the names less a prefix such as "p_"."""
+    names, wanted = set(map(key, columns)), set(map(key, labels))
+    for column in columns:
+        prefix = _prefix(column, labels[0])
+        if prefix is not None and all(prefix + label in names for label in wanted):
+            chosen = [column for column in columns if key(column).startswith(prefix)]
+            return chosen, [column[len(prefix) :] for column in chosen]
+    return columns, columns
+
+
+def _two_classes(column: str, labels: Sequence[str]) -> list[str]:
+    """The other class, then the one whose probability the only column holds."""
+    classes = list({key(label): label for label in labels}.values())
+    named = [label for label in classes if _prefix(column, label) is not None]
+    positive = named or [label for label in classes if key(label) in ("1", "true", "yes")]
+    if len(classes) != 2 or len(positive) != 1:
+        raise InputError(
+            f"The source has one column of probabilities, {shown(column)}, and the labels "
+            f"{listed(classes)}. With two classes, name that column after its class; with more, "
+            "give each class a column."
+        )
+    return sorted(classes, key=positive.__contains__)
+
+
+def _positions(labels: Sequence[str], classes: Sequence[str]) -> Ints:
+    """Each label's class, or −1. Labels are column numbers only if none names a class."""
+    places = {key(name): place for place, name in enumerate(classes)}
+    if not any(key(label) in places for label in labels):
+        places = {str(place): place for place in range(len(classes))}
+    return np.array([places.get(key(label), -1) for label in labels])

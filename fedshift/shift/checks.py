@@ -1,0 +1,78 @@
+"""Checks on the probabilities and labels that a user hands in."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedshift.arrays import Floats, Ints
+from fedshift.errors import InputError
+
+MAX_CLASSES = 5000
+# Ten probabilities that were saved with two decimals can be this far from summing to 1.
+ROUNDING = 0.05
+
+
+def checked_probs(
+    values: ArrayLike, side: str, where: Callable[[int], str] | None = None
+) -> Floats:
+    """Rows × classes of probabilities. One number a row is the second of two classes.
+
+    `where` names a row for a message, if that is not by its index.
+    """
+    where = where or (lambda row: f"{side}_probs[{row}]")
+    try:
+        probs = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"The {side} probabilities must be a table of numbers.") from None
+    if probs.ndim not in (1, 2) or probs.size == 0:
+        raise InputError(
+            f"The {side} probabilities have shape {probs.shape}. "
+            "Give at least one row, with a column for each class."
+        )
+    probs = probs.reshape(len(probs), -1)
+    if probs.shape[1] > MAX_CLASSES:
+        raise InputError(
+            f"The {side} probabilities have {probs.shape[1]:,} columns, and the limit is "
+            f"{MAX_CLASSES:,} classes. If the rows are classes, transpose the table."
+        )
+    if not (finite := np.isfinite(probs)).all():
+        raise InputError(
+            f"{where(int(finite.all(axis=1).argmin()))}: a probability is blank, NaN or infinite. "
+            "Fill or remove that row."
+        )
+    if probs.min() < 0 or probs.max() > 1 + ROUNDING:
+        span = f"The {side} values run from {probs.min():.3g} to {probs.max():.3g}"
+        if probs.min() >= 0 and np.allclose(probs.sum(axis=1), 100, rtol=ROUNDING):
+            raise InputError(f"{span}: they look like percentages. Divide them by 100.")
+        raise InputError(
+            f"{span}: they look like logits or log-probabilities, not probabilities. "
+            "Apply softmax to each row first (sigmoid, if there is one column)."
+        )
+    if probs.shape[1] == 1:
+        return np.column_stack([1 - probs, probs]).clip(0, 1)
+    totals = probs.sum(axis=1)
+    row = int(np.abs(totals - 1).argmax())
+    if abs(totals[row] - 1) > ROUNDING:
+        raise InputError(
+            f"{where(row)}: the probabilities sum to {totals[row]:.3g}, not 1. "
+            "Give a column for every class; if these are logits, apply softmax first."
+        )
+    return probs
+
+
+def checked_labels(values: ArrayLike, rows: int, classes: int) -> Ints:
+    """One column number for each source row."""
+    labels = np.asarray(values)
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"The source has {rows:,} rows of probabilities, and labels of shape {labels.shape}. "
+            "Give one label for each row."
+        )
+    labels = labels.ravel()
+    if not (valid := np.isin(labels, np.arange(classes))).all():
+        raise InputError(
+            f"The source has the label {labels.tolist()[valid.argmin()]!r}. A label must be the "
+            f"number of its class's column, from 0 to {classes - 1}."
+        )
+    return labels.astype(np.int64)
