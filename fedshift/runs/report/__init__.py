@@ -1,5 +1,14 @@
 """Tables, figures and self-contained pages for runs and comparisons."""
 
-from fedshift.runs.report.run import write_run_report
+from typing import TYPE_CHECKING
 
-__all__ = ["write_run_report"]
+if TYPE_CHECKING:
+    from fedshift.runs.folder import RunFolder
+    from fedshift.runs.records import Summary
+
+
+def write_run_report(folder: "RunFolder", summary: "Summary") -> None:
+    """Write a run's report.html. Matplotlib loads only now, which keeps --help instant."""
+    from fedshift.runs.report import run
+
+    run.write_run_report(folder, summary)

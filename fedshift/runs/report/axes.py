@@ -46,11 +46,11 @@ def panels(figure: Figure, count: int, columns: int) -> list[Axes]:
     return list(grid.flat[:count])
 
 
-def legend(figure: Figure, entries: Mapping[str, Artist]) -> None:
+def legend(figure: Figure, entries: Mapping[str, Artist], markerscale: float = 1) -> None:
     """One legend above the panels, in as many columns as fit."""
     names = [label(name, 60) for name in entries]
     columns = 120 // (max(map(len, names)) + 8)
     rows = math.ceil(len(names) / columns)
-    figure.legend(
-        entries.values(), names, loc="outside upper center", ncols=math.ceil(len(names) / rows)
-    )
+    columns = math.ceil(len(names) / rows)
+    place = "outside upper center"
+    figure.legend(entries.values(), names, loc=place, ncols=columns, markerscale=markerscale)

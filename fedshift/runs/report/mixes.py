@@ -17,9 +17,9 @@ MOST_NODES, MOST_CLASSES = 200, 100
 MOST_PANELS, MOST_BARS = 12, 12
 MIXES = {
     "train_mix": "Training rows",
-    "true_mix": "Test rows, true",
-    "estimated_mix": "Estimated for training",
-    "prevalence": "Estimated by final model",
+    "true_mix": "Test rows: true",
+    "estimated_mix": "Test rows: from ratios",
+    "prevalence": "Test rows: final model",
 }
 
 
@@ -65,7 +65,9 @@ def mixes_plot(results: NodeResults, name: str = "class-mixes", source: str = ""
         bar.set_label("Share of rows")
         bar.outline.set_visible(False)  # type: ignore[operator]
 
-    caption = f"{source}A row for each node and a column for each class, on a square-root scale."
+    caption = f"{source}Each node's (row) share of each class (column), on a square-root scale."
+    if MIXES["estimated_mix"] in mixes:
+        caption += " The ratios are those that the nodes sent, from which IW-ERM has its weights."
     caption += _shown(len(nodes), len(classes), results)
     return Plot(name, caption, draw, height=min(1.5 + 0.17 * len(nodes), 5.0))
 
@@ -114,7 +116,7 @@ def prevalence_plot(results: NodeResults) -> Plot | None:
             name_ticks(axes.xaxis, ticks if lowest else [], MOST_BARS, 110 // columns)
         axes.set_ylim(bottom=-0.02 * axes.get_ylim()[1])
         figure.supylabel("Share of test rows", size=9)
-        legend(figure, entries)
+        legend(figure, entries, markerscale=1 if few else 3)
 
     caption = "Prevalence in each node's test rows, as the final model estimates it."
     if not few:

@@ -29,6 +29,7 @@ STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedshift",
     "pdf.fonttype": 42,
+    "figure.constrained_layout.wspace": 0.04,
     "font.size": 9,
     "axes.titlesize": 9.5,
     "axes.titlelocation": "left",

@@ -1,0 +1,94 @@
+"""The files of a comparison: results.csv, results.md, results.tex and report.html."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedshift.files import csv_text, write_atomically
+from fedshift.runs.folder import read_record
+from fedshift.runs.report.mixes import mixes_plot
+from fedshift.runs.report.page import Plot, Section, write_page
+from fedshift.runs.report.results import (
+    COMPARISON,
+    Comparison,
+    Group,
+    csv_rows,
+    group_table,
+    read_groups,
+)
+from fedshift.runs.report.run import counted, dataset_name, run_warnings, setting_text, slug
+from fedshift.runs.report.scores import curves_plot, spread_plot
+from fedshift.runs.report.table import Table, write_tables
+from fedshift.settings import dashed
+
+
+def write_comparison_report(path: Path, page: bool = True) -> list[Table]:
+    """Tabulate whichever of the runs have finished, and return the tables."""
+    comparison = read_record(path / COMPARISON, Comparison)
+    groups = read_groups(path, comparison)
+    tables = [group_table(group) for group in groups]
+    write_atomically(path / "results.csv", csv_text(csv_rows(path, comparison)))
+    write_tables(path, tables)
+    if page:
+        datasets = dict.fromkeys(dataset_name(run.settings) for run in comparison.runs)
+        settings = [_settings_table(group) for group in groups]
+        write_page(
+            path,
+            f"Comparison on {', '.join(datasets)}",
+            [
+                Section("Results", tables),
+                *(Section(group.title, _plots(group)) for group in groups),
+                Section("Settings", settings, folded=True),
+            ],
+            subtitle=f"{counted(len(comparison.runs), 'run')}. Within a table, runs with the same "
+            "seed have the same rows at each node and, on one model, the same initial weights.",
+            notices=_warnings(groups),
+        )
+    return tables
+
+
+def _plots(group: Group) -> list[Plot]:
+    rows = [row for row in group.rows if row.finished]
+    if not rows:
+        return []
+    stem = slug(group.title)
+    curves = {row.name: [folder.rounds() for folder in row.finished] for row in rows}
+    plots = [curves_plot(curves, f"{stem}-learning-curves")]
+    results = {row.name: [folder.nodes() for folder in row.finished] for row in rows}
+    if all(summary.accuracy is not None for row in rows for summary in row.summaries):
+        plots.append(spread_plot(results, f"{stem}-accuracy"))
+    shown = max(rows, key=lambda row: row.settings.method == "iw-erm")
+    source = f"Class mixes and the estimates of {shown.name}, seed {shown.summaries[0].seed}. "
+    return [*plots, mixes_plot(results[shown.name][0], f"{stem}-class-mixes", source)]
+
+
+def _settings_table(group: Group) -> Table:
+    """What each row ran with: the settings in which rows differ, then those they share."""
+    rows = {row.name: row.settings.model_dump(exclude={"seed", "report"}) for row in group.rows}
+    first = next(iter(rows.values()))
+    varied = [key for key in first if any(values[key] != first[key] for values in rows.values())]
+    shared = [key for key in first if key not in varied and first[key] is not None]
+    note = ", ".join(f"{dashed(key)} {setting_text(first[key])}" for key in shared)
+    cells = [
+        [name, *(None if values[key] is None else setting_text(values[key]) for key in varied)]
+        for name, values in rows.items()
+    ]
+    return Table(["Row", *map(dashed, varied)], cells, group.title, f"In every row: {note}.")
+
+
+def _warnings(groups: Sequence[Group]) -> list[str]:
+    """Runs that diverged, then each warning once with the rows that gave it."""
+    diverged: list[str] = []
+    sources: dict[tuple[str, str], dict[str, None]] = {}
+    for group in groups:
+        for row in group.rows:
+            diverged += [
+                f"{row.name} ({group.title}, seed {run.settings.seed}): {run.diverged}"
+                for run in row.runs
+                if run.diverged
+            ]
+            for folder, summary in zip(row.finished, row.summaries, strict=True):
+                for text in run_warnings(folder, summary):
+                    sources.setdefault((group.title, text), {})[row.name] = None
+    return diverged + [
+        f"{', '.join(names)} ({title}): {text}" for (title, text), names in sources.items()
+    ]

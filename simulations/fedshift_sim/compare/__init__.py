@@ -1,0 +1,1 @@
+"""`fedshift compare`: methods × node counts × seeds."""

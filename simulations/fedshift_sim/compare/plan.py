@@ -1,0 +1,159 @@
+"""From flags and a settings file to the list of a comparison's runs. Nothing here writes."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from fedshift.data.schema import describe
+from fedshift.data.sources import holds_sites, load_sites
+from fedshift.defaults import resolve
+from fedshift.errors import InputError
+from fedshift.files import file_stem
+from fedshift.runs.report.results import DATA_SETTINGS, ComparedRun, Comparison, data_key
+from fedshift.runs.report.run import METHOD_NAMES, slug
+from fedshift.settings import Settings, dashed, suggestion, validated, with_absolute_paths
+
+DEFAULT_METHODS = ("fedavg", "iw-erm")
+MOST_RUNS = 10_000
+
+
+def _as_list(value: object) -> object:
+    """`5`, `"5, 100"` and `[5, 100]` are all lists."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class Choice(BaseModel):
+    """Which rows a comparison has."""
+
+    methods: Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)] | None = None
+    variants: dict[str, dict[str, Any]] = {}
+
+
+class Repeats(BaseModel):
+    """How often a row is run."""
+
+    nodes: Annotated[list[int], BeforeValidator(_as_list), Field(min_length=1)] = [Settings().nodes]
+    seeds: int = Field(1, ge=1, le=1000)
+
+
+@dataclass(frozen=True)
+class _Row:
+    name: str
+    settings: Settings
+    repeats: Repeats
+
+
+def plan(stored: Mapping[str, Any], flags: Mapping[str, Any] | None = None) -> Comparison:
+    """A setting comes from `flags`, else from the row's variant, else from `stored`."""
+    stored, flags = _underscored(stored), _underscored(flags or {})
+    choice = validated(Choice, _only(Choice, stored | flags))
+    chosen_by_flag = "methods" in flags
+    stored, flags = _without(Choice, stored), _without(Choice, flags)
+    shared = _row("", stored | flags).settings
+    variants = {name.strip(): _underscored(values) for name, values in choice.variants.items()}
+    names = choice.methods or ([] if variants else list(DEFAULT_METHODS))
+    rows = [
+        _named_row(name, variants, stored, flags)
+        for name in _distinct(names if chosen_by_flag else [*names, *variants])
+    ]
+    rows = list(_with_normalisation(rows, _named_row("fedavg", variants, stored, flags)))
+    total = sum(len(row.repeats.nodes) * row.repeats.seeds for row in rows)
+    if total > MOST_RUNS:
+        raise InputError(f"That makes {total:,} runs, and the limit is {MOST_RUNS:,}. Split it up.")
+    runs = [run for row in rows for run in _runs(row)]
+    for folder, count in Counter(run.folder for run in runs).items():
+        if count > 1:
+            raise InputError(f"Two rows would share the folder {folder}. Rename one of them.")
+    return Comparison(shared=shared, runs=runs)
+
+
+def _named_row(
+    name: str, variants: Mapping[str, dict[str, Any]], stored: dict[str, Any], flags: dict[str, Any]
+) -> _Row:
+    """A method, a variant, or a method as the variant of the same name changes it."""
+    key = name.lower()
+    variant = next((other for other in variants if other.lower() == key), None)
+    if variant is None and key not in METHOD_NAMES:
+        known = [*METHOD_NAMES, *variants]
+        raise InputError(
+            f"There is no method or variant called {name}. "
+            f"Choose from {', '.join(known)}.{suggestion(key, known)}"
+        )
+    if not key:
+        raise InputError("A variant has an empty name. Give it one.")
+    method = {"method": key} if key in METHOD_NAMES else {}
+    changes = variants[variant] if variant else {}
+    try:
+        return _row(METHOD_NAMES.get(key) or variant or key, stored | method | changes | flags)
+    except InputError as error:
+        raise InputError(f"In the variant {variant}: {error}") from None
+
+
+def _row(name: str, values: dict[str, Any]) -> _Row:
+    known = [*Settings.model_fields, *Repeats.model_fields]
+    for key in sorted(values.keys() - known):
+        hint = suggestion(key, [other for other in (*known, *Choice.model_fields) if other != key])
+        raise InputError(dashed(f"There is no setting called {key}.{hint}"))
+    settings = with_absolute_paths(validated(Settings, _without(Repeats, values)))
+    repeats = validated(Repeats, _only(Repeats, values))
+    if len(set(repeats.nodes)) > 1 and holds_sites(settings):
+        raise InputError(f"Each site of {settings.dataset} is one node. Leave out --nodes.")
+    return _Row(name, settings, repeats)
+
+
+def _with_normalisation(rows: list[_Row], fedavg: _Row) -> Iterator[_Row]:
+    """FedBN's default model differs from the others', so FedAvg on that model goes before it."""
+    covered = {
+        (data_key(row.settings), row.settings.model)
+        for row in rows
+        if row.settings.method == "fedavg"
+    }
+    for row in rows:
+        if row.settings.method != "fedbn" or row.settings.model:
+            yield row
+            continue
+        model, plain = _default_model(row.settings), row.name == METHOD_NAMES["fedbn"]
+        if (data_key(row.settings), model) not in covered:
+            covered.add((data_key(row.settings), model))
+            same = row.settings.model_dump(include={*DATA_SETTINGS, "seed"}) | {"model": model}
+            name = f"FedAvg ({model})" if plain else f"FedAvg ({model}, for {row.name})"
+            yield _Row(name, fedavg.settings.model_copy(update=same), row.repeats)
+        name = f"{row.name} ({model})" if plain else row.name
+        yield _Row(name, row.settings.model_copy(update={"model": model}), row.repeats)
+
+
+def _default_model(settings: Settings) -> str | None:
+    site = load_sites(settings)[0]
+    return resolve(settings, describe(site).shape, 1, len(site.train)).model
+
+
+def _runs(row: _Row) -> Iterator[ComparedRun]:
+    """Runs write no report of their own, unless `fedshift report` is asked for one."""
+    values, sites = row.settings.model_dump(), holds_sites(row.settings)
+    for nodes in [row.settings.nodes] if sites else dict.fromkeys(row.repeats.nodes):
+        for seed in range(row.settings.seed, row.settings.seed + row.repeats.seeds):
+            settings = validated(Settings, values, {"nodes": nodes, "seed": seed, "report": False})
+            size = "" if sites else f"-nodes{nodes}"
+            folder = f"runs/{file_stem(slug(row.name))}{size}-seed{seed}"
+            yield ComparedRun(name=row.name, folder=folder, settings=settings, dealt=not sites)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    return list({name.lower(): name for name in names}.values())
+
+
+def _underscored(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.lower().replace("-", "_"): v for key, v in values.items() if v is not None}
+
+
+def _only(model: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in model.model_fields}
+
+
+def _without(model: type[BaseModel], values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in model.model_fields}

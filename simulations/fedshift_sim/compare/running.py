@@ -1,0 +1,75 @@
+"""Running a planned comparison on one engine, so that Ray starts once."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from fedshift.errors import DivergedError, InputError, RunError
+from fedshift.runs.console import watch
+from fedshift.runs.folder import RunFolder, fresh_path
+from fedshift.runs.report.comparison import write_comparison_report
+from fedshift.runs.report.results import COMPARISON, Comparison
+from fedshift_sim.compare.folder import prepare
+from fedshift_sim.engine import Engine
+
+
+def run_comparison(comparison: Comparison, out: Path | None) -> None:
+    """Run what has not finished, then print and write the tables."""
+    with Engine(comparison.shared) as engine:
+        if not (out and (out / COMPARISON).is_file()):
+            engine.sites(comparison.runs[0].settings)  # bad data is refused before a folder is made
+        out = out or fresh_path("compare")
+        with RunFolder(out).locked():
+            prepare(comparison, out)
+            with _resumable(out):
+                failures = _run_unfinished(comparison, out, engine)
+            for table in write_comparison_report(out, page=comparison.shared.report):
+                table.show()
+    click.echo(f"\nTables and report: {out}" if comparison.shared.report else f"\nTables: {out}")
+    if failures:
+        raise RunError(
+            f"{len(failures)} of the runs failed, and are tried again when you repeat this "
+            f"command. The first: {failures[0]}"
+        )
+
+
+def _run_unfinished(comparison: Comparison, out: Path, engine: Engine) -> list[RunError]:
+    # Seed by seed, so that a row which cannot run shows early, and every row has an early result.
+    runs = sorted(comparison.runs, key=lambda run: (run.settings.nodes, run.settings.seed))
+    waiting = [r for r in runs if not (r.diverged or RunFolder(out / r.folder).finished)]
+    if done := len(runs) - len(waiting):
+        click.echo(f"{done} of {len(runs)} runs in {out} are done already.")
+    failures = []
+    for number, run in enumerate(waiting, done + 1):
+        click.echo(f"\n[{number}/{len(runs)}] {out / run.folder}")
+        try:
+            with watch() as listener:
+                engine.run(RunFolder(out / run.folder), listener)
+        except DivergedError as error:
+            click.echo(str(error), err=True)
+            run.diverged = str(error)
+            RunFolder(out).write_record(COMPARISON, comparison)
+        except RunError as error:
+            click.echo(str(error), err=True)
+            failures.append(error)
+        except InputError as error:
+            raise InputError(f"{run.name}: {error}") from None
+    return failures
+
+
+@contextmanager
+def _resumable(out: Path) -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        folder = shlex.quote(str(out))
+        click.echo(f"Interrupted. To go on, repeat the command with --out {folder}", err=True)
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, before)
