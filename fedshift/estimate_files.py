@@ -93,17 +93,22 @@ def _from_tables(target: RawTable, source: RawTable, label: str, id_column: str 
             f"{source.where(row)}: the label {shown(spellings[codes[row]])} matches none of the "
             f"classes {listed(classes)}. Name each column of probabilities after its class."
         )
-    target_probs, source_probs = (
-        checked_probs(
-            np.column_stack([table.numbers(table.require(column)) for column in columns]),
-            side,
-            table.where,
-        )
-        for table, side in ((target, "target"), (source, "source"))
-    )
+    source_probs = _read_probs(source, columns, "source")
+    target_probs = _read_probs(target, columns, "target")
     found = target.require(id_column) if id_column else target.find("id")
     ids = {found: target.typed(found).to_pylist()} if found else {}
     return Scores(target_probs, source_probs, positions[codes], classes, ids)
+
+
+def _read_probs(table: RawTable, columns: list[str], side: str) -> Floats:
+    try:
+        values = np.column_stack([table.numbers(table.require(column)) for column in columns])
+        return checked_probs(values, side, table.where)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThe source's columns that count as probabilities are {listed(columns, 20)}. "
+            "Remove any that is not a class, or name it with --id."
+        ) from None
 
 
 def _read_labels(source: RawTable, label: str) -> tuple[list[str], Ints]:
@@ -124,13 +129,12 @@ def _prefix(column: str, label: str) -> str | None:
 
 def _class_columns(columns: list[str], labels: Sequence[str]) -> tuple[list[str], list[str]]:
     """The columns of probabilities, and their classes: the names less a prefix such as "p_"."""
-    names, wanted = set(map(key, columns)), set(map(key, labels))
-    for column in columns:
-        prefix = _prefix(column, labels[0])
-        if prefix is not None and all(prefix + label in names for label in wanted):
-            chosen = [column for column in columns if key(column).startswith(prefix)]
-            return chosen, [column[len(prefix) :] for column in chosen]
-    return columns, columns
+    names = set(map(key, columns))
+    # A few labels are tried, in case the first is misspelt.
+    found = {_prefix(column, label) or "" for column in columns for label in labels[:3]}
+    prefix = max(sorted(found), key=lambda start: sum(start + key(x) in names for x in labels))
+    chosen = [column for column in columns if key(column).startswith(prefix)]
+    return chosen, [column[len(prefix) :] for column in chosen]
 
 
 def _two_classes(column: str, labels: Sequence[str]) -> list[str]:

@@ -49,8 +49,9 @@ class Calibrator(BaseModel):
         return self
 
     def log_probs(self, logits: Floats) -> Floats:
-        scaled = self.inverse_temperature * np.asarray(logits, dtype=np.float64)
-        return log_softmax(scaled + self.bias)
+        scores = np.multiply(logits, self.inverse_temperature, dtype=np.float64)
+        scores += self.bias
+        return log_softmax(scores)
 
     def probs(self, logits: Floats) -> Floats:
         return np.exp(self.log_probs(logits))

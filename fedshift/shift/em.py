@@ -1,7 +1,7 @@
 """The maximum-likelihood prior (MLLS, VRLS) and prior correction.
 
 EM (Saerens et al., 2002) has this maximum as its fixed point, but crawls where classes overlap.
-A primal-dual Newton method reaches the same point in about a dozen passes over the rows.
+A primal-dual Newton method reaches the same point in about ten steps.
 """
 
 import numpy as np
@@ -34,7 +34,8 @@ def maximise_likelihood(
     """
     reference = np.asarray(reference_prior, dtype=np.float64)
     known = reference > VANISHING
-    likelihoods = np.compress(known, target_probs, axis=1) / reference[known]
+    # With few classes, every pass over the rows is faster when each column is contiguous.
+    likelihoods = np.divide(target_probs[:, known], reference[known], order="F")
     prior = np.zeros(len(reference))
     prior[known] = mixture_shares(likelihoods, np.ones(len(likelihoods)), pull)
     return prior
@@ -53,7 +54,7 @@ def correct(probs: Floats, reference_prior: Floats, prior: Floats) -> Floats:
 def prior_ratio(prior: Floats, reference_prior: Floats) -> Floats:
     """prior / reference_prior, and 0 where the reference is 0."""
     known = np.asarray(reference_prior, dtype=np.float64) > VANISHING
-    ratio: Floats = np.divide(prior, reference_prior, out=np.zeros(len(prior)), where=known)
+    ratio: Floats = np.divide(prior, reference_prior, out=np.zeros_like(prior, float), where=known)
     return ratio
 
 

@@ -18,30 +18,38 @@ def prior_interval(
     closed form, so `rng` is not drawn from.
     """
     probs = calibrator.probs(target_logits)
-    rows, classes = probs.shape
-    prior = maximise_likelihood(probs, np.full(classes, 1 / classes))
-    return _score_interval(prior, _variance(target_logits, probs, prior, calibrator), rows)
+    prior = maximise_likelihood(probs, np.full(probs.shape[1], 1 / probs.shape[1]))
+    return interval_around(prior, probs, target_logits, calibrator.covariance)
 
 
-def _variance(logits: Floats, probs: Floats, prior: Floats, calibrator: Calibrator) -> Floats:
+def interval_around(
+    prior: Floats, likelihoods: Floats, logits: Floats, covariance: list[list[float]]
+) -> tuple[Floats, Floats]:
+    """The same, where the maximum is known. `likelihoods` are probabilities over their prior."""
+    return _score_interval(prior, _variance(prior, likelihoods, logits, covariance), len(logits))
+
+
+def _variance(
+    prior: Floats, likelihoods: Floats, logits: Floats, covariance: list[list[float]]
+) -> Floats:
     """The estimate's variance: inverse information, plus the calibrator's by the delta method."""
-    rows = len(probs)
-    inverse_mixture = 1 / (probs @ prior)
-    score = inverse_mixture @ probs / rows
-    information = weighted_gram(probs, inverse_mixture) / rows
+    rows = len(likelihoods)
+    inverse_mixture = 1 / (likelihoods @ prior)
+    score = inverse_mixture @ likelihoods / rows
+    information = weighted_gram(likelihoods, inverse_mixture) / rows
     # At a share of 0 the likelihood falls as exp(−rows·(1 − score)·q), which holds that class
     # more tightly than curvature does. 1/rows bounds the variance of classes that look alike.
     inverse = np.linalg.inv(information + np.diag(rows * (1 - score) ** 2 + 1 / rows))
     totals = inverse.sum(axis=1)
     response = inverse - np.outer(totals, totals) / totals.sum()  # The shares still sum to 1.
     variance = np.diag(response) / rows
-    if calibrator.covariance:
-        weighted = probs * logits
+    if covariance:
+        weighted = likelihoods * logits
         mean_logit = weighted @ prior * inverse_mixture
-        by_temperature = (inverse_mixture @ weighted - inverse_mixture * mean_logit @ probs) / rows
+        by_temperature = inverse_mixture @ weighted - (inverse_mixture * mean_logit) @ likelihoods
         by_bias = np.diag(score) - information * prior
-        sensitivity = response @ np.column_stack([by_temperature, by_bias])
-        variance = variance + (sensitivity @ calibrator.covariance * sensitivity).sum(axis=1)
+        sensitivity = response @ np.column_stack([by_temperature / rows, by_bias])
+        variance = variance + (sensitivity @ covariance * sensitivity).sum(axis=1)
     return np.maximum(variance, 0)
 
 

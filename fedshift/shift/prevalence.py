@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from fedshift.arrays import Floats, Ints
 from fedshift.errors import InputError
 from fedshift.settings import Calibration
-from fedshift.shift.calibration import Calibrator, derivatives, fit_across_nodes
+from fedshift.shift.calibration import derivatives, fit_across_nodes
 from fedshift.shift.checks import checked_labels, checked_probs
 from fedshift.shift.em import correct, prior_ratio
 from fedshift.shift.estimators import SourceStatistics, estimate
-from fedshift.shift.intervals import prior_interval
+from fedshift.shift.intervals import interval_around
 
 
 @dataclass(frozen=True)
@@ -79,18 +79,19 @@ def estimate_prior(
         frequencies,
         calibration,
         max_calls=100,
-        tolerance=1e-4,
+        tolerance=0.01,
     )
     if calibration == "bcts":
         fitted = fitted.given_label_counts(np.bincount(labels))
-    at_source = _shifted(fitted, np.log(frequencies))
+    at_source = fitted.model_copy(update={"bias": (np.log(frequencies) + fitted.bias).tolist()})
     source, target = at_source.probs(source_logits), at_source.probs(target_logits)
     reference = source.mean(axis=0)
     prior = estimate(estimator, target, SourceStatistics.of(source, labels), reference)
 
     low = high = None
     if intervals:
-        low, high = prior_interval(target_logits, _shifted(at_source, -np.log(reference)))
+        likelihoods = prior_ratio(target, reference)
+        low, high = interval_around(prior, likelihoods, target_logits, fitted.covariance)
         low, high = _spread(low, held), _spread(high, held, absent=1.0)
     return PriorEstimate(
         prior=_spread(prior, held),
@@ -114,12 +115,10 @@ def _held_classes(labels: Ints, classes: int) -> NDArray[np.bool]:
     return held
 
 
-def _shifted(calibrator: Calibrator, offsets: Floats) -> Calibrator:
-    return calibrator.model_copy(update={"bias": (offsets + calibrator.bias).tolist()})
-
-
 def _spread(values: Floats, held: NDArray[np.bool], absent: float = 0.0) -> Floats:
     """`values`, which are for the held classes, laid out over all the classes."""
+    if held.all():
+        return values
     everything = np.full((*values.shape[:-1], len(held)), absent)
     everything[..., held] = values
     return everything
