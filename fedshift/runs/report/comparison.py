@@ -39,8 +39,8 @@ def write_comparison_report(path: Path, page: bool = True) -> list[Table]:
                 *(Section(group.title, _plots(group)) for group in groups),
                 Section("Settings", settings, folded=True),
             ],
-            subtitle=f"{counted(len(comparison.runs), 'run')}. Within a table, runs with the same "
-            "seed have the same rows at each node and, on one model, the same initial weights.",
+            subtitle=f"{counted(len(comparison.runs), 'run')}. Within a table, a seed fixes "
+            "each node's rows and each model's initial weights.",
             notices=_warnings(groups),
         )
     return tables

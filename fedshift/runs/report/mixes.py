@@ -65,9 +65,9 @@ def mixes_plot(results: NodeResults, name: str = "class-mixes", source: str = ""
         bar.set_label("Share of rows")
         bar.outline.set_visible(False)  # type: ignore[operator]
 
-    caption = f"{source}Each node's (row) share of each class (column), on a square-root scale."
+    caption = f"{source}A row for each node, a column for each class; square-root scale."
     if MIXES["estimated_mix"] in mixes:
-        caption += " The ratios are those that the nodes sent, from which IW-ERM has its weights."
+        caption += " The ratios are what nodes sent for IW-ERM's weights."
     caption += _shown(len(nodes), len(classes), results)
     return Plot(name, caption, draw, height=min(1.5 + 0.17 * len(nodes), 5.0))
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -94,6 +95,8 @@ def write_page(
     )
     environment.tests["bold"] = lambda cell: isinstance(cell, Bold)
     environment.tests["table"] = lambda part: isinstance(part, Table)
+    # A number, then its deviation or interval.
+    environment.filters["split_spread"] = lambda cell: re.split(r" (?=[±\[])", cell, maxsplit=1)
     page = environment.get_template("page.html").render(
         title=title,
         subtitle=subtitle,

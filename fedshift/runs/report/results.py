@@ -109,7 +109,7 @@ def group_table(group: Group) -> Table:
         "Δ FedAvg": list(map(_difference, group.rows, baselines)),
         **scores,
         "Time": [
-            duration(statistics.median(r.seconds for r in s)) if s else None for s in summaries
+            duration(statistics.fmean(r.seconds for r in s)) if s else None for s in summaries
         ],
         "Sent": [decimal(sum(r.bytes_sent for r in s) // len(s)) if s else None for s in summaries],
         "Seeds": [_seeds(row) for row in group.rows],

@@ -36,7 +36,7 @@ def curves_plot(rows: Mapping[str, Seeds], name: str = "learning-curves") -> Plo
                 x, values = curve(seeds, field)
                 if len(x):
                     (line,) = axes.plot(x, values.mean(0), "o-" if len(x) == 1 else "-")
-                    entries[row] = _styled(line, i)
+                    entries[row] = _styled(line, i, len(rows))
                     _band(axes, x, values, i)
             axes.set(title=CURVES[field], xlabel="Round")
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
@@ -106,7 +106,7 @@ def spread_plot(rows: Mapping[str, Sequence[NodeResults]], name: str) -> Plot:
             by_node = np.sort([np.array([n.accuracy for n in s.nodes], float) for s in seeds])
             rank = np.arange(1.0, by_node.shape[1] + 1)
             (line,) = left.plot(rank, by_node.mean(0), "o-" if len(rank) <= 10 else "-", ms=3)
-            entries[row] = _styled(line, i)
+            entries[row] = _styled(line, i, len(rows))
             _band(left, rank, by_node, i)
             recall = np.ma.masked_invalid([class_accuracy(s) for s in seeds]).mean(0).filled(np.nan)
             if few:
@@ -114,7 +114,7 @@ def spread_plot(rows: Mapping[str, Sequence[NodeResults]], name: str) -> Plot:
                 (line,) = right.plot(x, recall, "os^D"[i // len(COLOURS) % 4], ms=4, mew=0)
                 line.set(color=COLOURS[i % len(COLOURS)], clip_on=False)
             else:
-                _styled(right.plot(np.sort(recall))[0], i)
+                _styled(right.plot(np.sort(recall))[0], i, len(rows))
         left.set(title="By node", xlabel="Nodes, worst first", ylabel="Accuracy", ylim=(0, 1))
         left.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         right.set(title="By class", xlabel="" if few else f"{len(classes):,} classes, worst first")
@@ -136,9 +136,12 @@ def class_accuracy(results: NodeResults) -> Floats:
     return accuracy
 
 
-def _styled(line: Artist, row: int) -> Artist:
-    dashes = ("-", "--", ":", "-.")[row // len(COLOURS) % 4]
+def _styled(line: Artist, row: int, rows: int) -> Artist:
+    dashes = ("-", ":", "-.", "--")[row // len(COLOURS) % 4]
     line.update({"color": COLOURS[row % len(COLOURS)], "linestyle": dashes})
+    if row == 0 and rows > 1:
+        # Usually FedAvg, which FedProx would otherwise cover.
+        line.update({"linestyle": "--", "zorder": 3})
     return line
 
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from fedshift.files import write_atomically
 
 BLANK = "–"
-MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#]")
+MARKDOWN_SPECIAL = re.compile(r"[\\`*_<>|&~$#]|\](?=[(\[])")
 LATEX = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}
     # After a row's closing \\, a bare [ or * would be read as its argument.
@@ -52,22 +52,32 @@ class Table:
         return [[BLANK if cell is None else cell for cell in row] for row in self.rows]
 
     def show(self) -> None:
-        """Print to the terminal. Numbers are never cut short, however narrow it is."""
-        grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-        for i, name in enumerate(self.header):
-            words = [*name.split(), *(row[i] for row in self.cells)]
-            grid.add_column(
-                Text(printable(name)),
-                justify="left" if i < self.text_columns else "right",
-                width=max(Text(printable(word)).cell_len for word in words),
-            )
-        for row in self.cells:
-            grid.add_row(*(Text(printable(c), "bold" if isinstance(c, Bold) else "") for c in row))
+        """Print the table. In a narrow terminal, the columns that do not fit follow below."""
         console = rich.console.Console()
+        columns = [
+            [Text(printable(cell), "bold" if isinstance(cell, Bold) else "") for cell in column]
+            for column in zip(self.header, *self.cells, strict=True)
+        ]
+        widths = [max(cell.cell_len for cell in column) + 2 for column in columns]
+        names = list(range(self.text_columns))
+        blocks = [names.copy()]
+        for i in range(self.text_columns, len(columns)):
+            full = sum(widths[j] for j in (*blocks[-1], i)) - 2 > console.width
+            if full and console.is_terminal and blocks[-1] != names:
+                blocks.append(names.copy())
+            blocks[-1].append(i)
         console.print(Text(f"\n{printable(self.title)}", "bold"))
-        rich.console.Console(width=10_000).print(grid)
+        for block in blocks:
+            grid = rich.table.Table(
+                box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False
+            )
+            for i in block:
+                grid.add_column(columns[i][0], justify="left" if i in names else "right")
+            for row in zip(*(columns[i][1:] for i in block), strict=True):
+                grid.add_row(*row)
+            rich.console.Console(width=sum(widths)).print(grid, "")
         if self.note:
-            console.print(Text(printable(self.note), "dim"))
+            console.print(Text(printable(self.note), "dim"), soft_wrap=True)
 
     def markdown(self) -> str:
         rule = [":--" if i < self.text_columns else "--:" for i in range(len(self.header))]

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +15,11 @@ from fedshift.runs.console import watch
 from fedshift.runs.folder import RunFolder, fresh_path
 from fedshift.runs.report.comparison import write_comparison_report
 from fedshift.runs.report.results import COMPARISON, Comparison
-from fedshift_sim.compare.folder import prepare
+from fedshift.settings import Settings
+from fedshift_sim.compare.folder import MACHINE_SETTINGS, prepare
 from fedshift_sim.engine import Engine
+
+WARM_UP_NODES = 256  # enough to start every worker, and few enough for digits
 
 
 def run_comparison(comparison: Comparison, out: Path | None) -> None:
@@ -44,8 +48,11 @@ def _run_unfinished(comparison: Comparison, out: Path, engine: Engine) -> list[R
     waiting = [r for r in runs if not (r.diverged or RunFolder(out / r.folder).finished)]
     if done := len(runs) - len(waiting):
         click.echo(f"{done} of {len(runs)} runs in {out} are done already.")
-    failures = []
+    failures, warm_nodes = [], None
     for number, run in enumerate(waiting, done + 1):
+        if run.settings.nodes != warm_nodes:
+            warm_nodes = run.settings.nodes
+            _warm_up(engine, run.settings)
         click.echo(f"\n[{number}/{len(runs)}] {out / run.folder}")
         try:
             with watch() as listener:
@@ -60,6 +67,23 @@ def _run_unfinished(comparison: Comparison, out: Path, engine: Engine) -> list[R
         except InputError as error:
             raise InputError(f"{run.name}: {error}") from None
     return failures
+
+
+def _warm_up(engine: Engine, like: Settings) -> None:
+    """A tiny run pays for starting the workers, which would count as the first row's time."""
+    click.echo("Starting the workers")
+    tiny = Settings(
+        **like.model_dump(include=MACHINE_SETTINGS),
+        method="fedavg",
+        scenario="iid",
+        nodes=min(like.nodes, max(like.workers or 0, like.nodes_per_round), WARM_UP_NODES),
+        rounds=1,
+        local_steps=1,
+    )
+    with tempfile.TemporaryDirectory() as path:
+        folder = RunFolder(Path(path))
+        folder.create(tiny)
+        engine.run(folder)
 
 
 @contextmanager

@@ -1,0 +1,42 @@
+"""The work as a plain Flower app with the stock FedAvg, for Flower's own simulation runtime."""
+
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg
+from work import Work, counted_model, node_data, take_steps
+
+client = ClientApp()
+server = ServerApp()
+
+
+@client.train()
+def train(message: Message, context: Context) -> Message:
+    work = Work.received()
+    model, counter = counted_model(work)
+    data = node_data(work)[int(context.node_config["partition-id"])]
+    model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    take_steps(model, data, work.local_steps)
+    steps, rows = counter.take()
+    metrics = MetricRecord({"num-examples": len(data[1]), "steps": steps, "rows": rows})
+    content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+    return Message(content, reply_to=message)
+
+
+@server.main()
+def main(grid: Grid, context: Context) -> None:
+    work = Work.received()
+
+    def end_round(replies: list[RecordDict], weighted_by: str) -> MetricRecord:
+        metrics = [reply.metric_records["metrics"] for reply in replies]
+        work.add_counts(*(sum(m[key] for m in metrics) for key in ("steps", "rows")))
+        work.end_round()
+        return MetricRecord()
+
+    strategy = FedAvg(
+        fraction_evaluate=0,
+        min_train_nodes=work.nodes,
+        min_available_nodes=work.nodes,
+        train_metrics_aggr_fn=end_round,
+    )
+    strategy.start(grid, ArrayRecord(counted_model(work)[0].state_dict()), work.rounds)

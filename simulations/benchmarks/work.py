@@ -1,0 +1,132 @@
+"""The FedAvg work that every contestant does, and the parts of it that the peers share."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedshift.data.schema import agree, describe, encode, encode_labels
+from fedshift.data.sources import load_sites
+from fedshift.learning.models import build_model
+from fedshift.settings import Settings
+
+PROCESSES, BATCH_SIZE, LEARNING_RATE = 2, 64, 0.05
+VARIABLE = "BENCHMARK_WORK"
+NodeData = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Work:
+    nodes: int
+    model: str
+    local_steps: int
+    rounds: int
+    data_dir: str
+    folder: str = ""  # where a peer writes what it did
+
+    @classmethod
+    def received(cls) -> "Work":
+        return cls(**json.loads(os.environ[VARIABLE]))
+
+    def environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(asdict(self)), "OMP_NUM_THREADS": "1"}
+
+    def settings(self) -> dict[str, Any]:
+        """The same work, as fedshift's settings."""
+        return {
+            "dataset": "fashion-mnist",
+            "data_dir": self.data_dir,
+            "scenario": "iid",
+            "holdout": 0,
+            "calibration": "none",
+            "method": "fedavg",
+            "model": self.model,
+            "nodes": self.nodes,
+            "nodes_per_round": self.nodes,
+            "rounds": self.rounds,
+            "local_steps": self.local_steps,
+            "batch_size": BATCH_SIZE,
+            "lr": LEARNING_RATE,
+            "schedule": "constant",
+            "momentum": 0,
+            "weight_decay": 0,
+            "augment": "none",
+            "eval_every": 0,
+            "workers": PROCESSES,
+            "device": "cpu",
+        }
+
+    @property
+    def rounds_file(self) -> Path:
+        return Path(self.folder, "rounds")
+
+    def end_round(self) -> None:
+        with self.rounds_file.open("a") as file:
+            file.write("done\n")
+
+    def add_counts(self, steps: int, rows: int) -> None:
+        with Path(self.folder, "counts").open("a") as file:
+            file.write(f"{steps} {rows}\n")
+
+    def counts(self) -> tuple[float, float]:
+        """The steps that a peer took and the rows in them, per round."""
+        numbers = [int(word) for word in Path(self.folder, "counts").read_text().split()]
+        return sum(numbers[::2]) / self.rounds, sum(numbers[1::2]) / self.rounds
+
+
+@dataclass
+class StepCounter:
+    """A forward pre-hook that counts the batches which a model really trains on."""
+
+    steps: int = 0
+    rows: int = 0
+
+    def __call__(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if isinstance(module, nn.Sequential) and module.training and torch.is_grad_enabled():
+            self.steps += 1
+            self.rows += len(inputs[0])
+
+    def take(self) -> tuple[int, int]:
+        counts, self.steps, self.rows = (self.steps, self.rows), 0, 0
+        return counts
+
+
+@cache
+def node_data(work: Work) -> list[NodeData]:
+    """The rows that fedshift deals to each node, normalised, and kept in memory."""
+    sites = load_sites(Settings(**work.settings()))
+    schema = agree({sites[0].name: describe(sites[0])})
+    encoded = [(encode(site.train, schema), encode_labels(site.train, schema)) for site in sites]
+    return [(torch.from_numpy(features), torch.from_numpy(labels)) for features, labels in encoded]
+
+
+@cache
+def counted_model(work: Work) -> tuple[nn.Module, StepCounter]:
+    torch.set_num_threads(1)
+    model, counter = build_model(work.model, (1, 28, 28), 10, seed=0), StepCounter()
+    model.register_forward_pre_hook(counter)
+    return model, counter
+
+
+def draw_rows(data: NodeData, count: int) -> NodeData:
+    """By index and channels-last, which is faster than a DataLoader and the default layout."""
+    picked = torch.randint(len(data[1]), (count,))
+    features, labels = (tensor.index_select(0, picked) for tensor in data)
+    return features.to(memory_format=torch.channels_last), labels
+
+
+def take_steps(model: nn.Module, data: NodeData, steps: int) -> None:
+    """Plain SGD, without the cost of building a torch.optim optimiser."""
+    parameters: list[Tensor] = list(model.parameters())
+    for _ in range(steps):
+        features, labels = draw_rows(data, BATCH_SIZE)
+        gradients = torch.autograd.grad(
+            nn.functional.cross_entropy(model(features), labels), parameters
+        )
+        with torch.no_grad():
+            torch._foreach_add_(parameters, gradients, alpha=-LEARNING_RATE)
