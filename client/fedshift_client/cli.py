@@ -1,0 +1,91 @@
+"""`fedshift client`: one site of a federation."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from fedshift.bundle import Bundle
+from fedshift.files import file_stem
+from fedshift.processes import confine_flower, exclusive, interrupt_on_signals
+
+
+@click.group()
+def client() -> None:
+    """Take part in a federation as a site."""
+
+
+@client.command()
+@click.argument("bundle_path", metavar="BUNDLE", type=click.Path(path_type=Path))
+@click.option(
+    "--data",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="The folder with this site's training and test rows.",
+)
+@click.option("--label", help="A table's label column.")
+@click.option("--id", "id_column", help="A table's id column, copied to the predictions.")
+@click.option(
+    "--dir",
+    "path",
+    type=click.Path(path_type=Path),
+    help="The site's folder, for state, predictions and models.  [default: fedshift-NAME]",
+)
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+    default="auto",
+    show_default=True,
+    help="Where this site trains.",
+)
+@click.option(
+    "--threads", type=click.IntRange(1, 1024), default=1, show_default=True, help="CPU threads."
+)
+def start(
+    bundle_path: Path,
+    data: Path,
+    label: str | None,
+    id_column: str | None,
+    path: Path | None,
+    device: str,
+    threads: int,
+) -> None:
+    """Check the data, join with BUNDLE, and take part in every run until Ctrl-C."""
+    interrupt_on_signals()
+    with suppress(KeyboardInterrupt):
+        bundle = Bundle.read(bundle_path)
+        if bundle_path.stat().st_mode & 0o077:
+            click.echo(f"Warning: others can read the key. Run chmod 600 {bundle_path}", err=True)
+        folder = (path or Path(f"fedshift-{file_stem(bundle.name)}")).absolute()
+        work = folder / ".work"
+        confine_flower(work / "flower")
+        from fedshift_client.connection import Connection
+
+        connection = Connection(bundle_path, bundle, click.echo)
+        _check(data, bundle.name, label, id_column, device)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with exclusive(work / "lock", f"Another site is using {folder}. Choose another --dir."):
+            click.echo(f"Each run's predictions and models will be in {folder}")
+            node_config: dict[str, str | int] = {
+                "name": bundle.name,
+                "data": str(data.absolute()),
+                "label": label or "",
+                "id": id_column or "",
+                "folder": str(folder),
+                "device": device,
+                "threads": threads,
+            }
+            connection.keep(work, node_config)
+    click.echo("This site has left the federation.")
+
+
+def _check(data: Path, name: str, label: str | None, id_column: str | None, device: str) -> None:
+    """Find now what would otherwise fail in the middle of everyone's run."""
+    from fedshift.data.sources import load_site
+
+    site = load_site(data, name, label, id_column)
+    if device == "cuda":
+        from fedshift.learning.flat import choose_device
+
+        choose_device(device, threads=1)
+    click.echo(f"{name}: {len(site.train)} training rows and {len(site.test)} test rows.")

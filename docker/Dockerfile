@@ -1,0 +1,33 @@
+# One image for the server and the sites. Build it from the repository's root:
+#   docker build -f docker/Dockerfile -t fedshift .
+
+# Debian 12 or later, or Ubuntu 24.04 or later.
+ARG BASE=debian:bookworm-slim
+FROM ${BASE}
+
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates nginx python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:/usr/sbin:/usr/bin:/sbin:/bin PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
+
+# What pip installs PyTorch from. For CUDA: --build-arg TORCH="torch torchvision"
+ARG TORCH="--index-url https://download.pytorch.org/whl/cpu torch torchvision"
+RUN pip install ${TORCH} && pip list --format freeze | grep '^torch==' > /opt/torch.txt
+
+# Dependencies get their own layer, and may not replace the PyTorch chosen above.
+COPY pyproject.toml /src/
+RUN python -c "import tomllib; \
+print(*tomllib.load(open('/src/pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+    | pip install --constraint /opt/torch.txt --requirement /dev/stdin
+
+COPY . /src
+RUN pip install --no-deps /src
+
+# A new volume takes its owner from the folder that it is mounted on.
+RUN useradd --create-home --uid 10001 fedshift \
+    && install -d -o fedshift -g fedshift /server /site /demo/site-a /demo/site-b /demo/site-c
+USER 10001
+WORKDIR /home/fedshift
+ENTRYPOINT ["fedshift"]
+CMD ["--help"]

@@ -1,0 +1,79 @@
+# A server and three sites on one host, through a whole run on scikit-learn's digits:
+#   docker compose -f docker/compose.yaml up --build
+name: fedshift
+
+x-common: &common
+  image: fedshift
+  pull_policy: never
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  stop_grace_period: 30s
+
+x-site: &site
+  <<: *common
+  command: client start /site/site.bundle --data /site/data --dir /site/runs
+  depends_on:
+    server: {condition: service_healthy}
+  healthcheck:
+    test: [CMD, test, -e, /site/runs/.work/connected]
+    interval: 2s
+    start_period: 3m
+
+services:
+  # Stands in for people: the operator who hands out bundles, and the sites that bring data.
+  setup:
+    <<: *common
+    pull_policy: build
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        test -e /server/server.toml || fedshift server init --dir /server --address server:9092
+        for site in site-a site-b site-c; do
+          bundle=/demo/$$site/site.bundle
+          test -e $$bundle || fedshift server enroll $$site --dir /server --out $$bundle
+        done
+        python /src/docker/demo_data.py /demo/site-a/data /demo/site-b/data /demo/site-c/data
+    network_mode: none
+    volumes:
+      - server:/server
+      - site-a:/demo/site-a
+      - site-b:/demo/site-b
+      - site-c:/demo/site-c
+
+  server:
+    <<: *common
+    command: server start --dir /server
+    volumes: ["server:/server"]
+    depends_on:
+      setup: {condition: service_completed_successfully}
+    healthcheck:
+      # The port opens last, once the SuperLink is ready.
+      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/9092"]
+      interval: 2s
+      start_period: 3m
+
+  site-a: {<<: *site, volumes: ["site-a:/site"]}
+  site-b: {<<: *site, volumes: ["site-b:/site"]}
+  site-c: {<<: *site, volumes: ["site-c:/site"]}
+
+  run:
+    <<: *common
+    command: server run --dir /server --rounds 5
+    working_dir: /server
+    volumes: ["server:/server"]
+    # Only the server's own loopback reaches the control routes.
+    network_mode: service:server
+    depends_on:
+      site-a: {condition: service_healthy}
+      site-b: {condition: service_healthy}
+      site-c: {condition: service_healthy}
+
+volumes:
+  server:
+  site-a:
+  site-b:
+  site-c:

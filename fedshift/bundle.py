@@ -1,0 +1,81 @@
+"""The one file that a coordinator hands to a site: where to connect, whom to trust, and a key."""
+
+import ipaddress
+import re
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+import tomli_w
+from pydantic import BaseModel, Field
+
+from fedshift.errors import InputError
+from fedshift.files import write_atomically
+from fedshift.settings import FORMAT, check_format
+
+PRIVATE = 0o600
+DEFAULT_PORT = 9092
+LARGEST_BUNDLE = 65_536
+HOST_LABEL = r"[a-z0-9_][a-z0-9_-]{0,62}"
+ADDRESS = re.compile(
+    rf"(?:\[(?P<ipv6>[0-9a-f:]+)\]|(?P<name>{HOST_LABEL}(?:\.{HOST_LABEL})*))(?::(?P<port>\d{{1,5}}))?"
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = ADDRESS.fullmatch(text.strip().lower())
+        port = int(match["port"] or DEFAULT_PORT) if match else 0
+        if not match or not 0 < port < 2**16:
+            raise InputError(
+                f"{text!r} is not an address. Write HOST or HOST:PORT, as in fl.example.org:9092, "
+                "with an IPv6 address in square brackets."
+            )
+        return cls(match["ipv6"] or match["name"], port)
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        try:
+            return ipaddress.ip_address(self.host)
+        except ValueError:
+            return None
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Bundle(BaseModel):
+    format: int = FORMAT
+    name: str
+    address: str
+    authority: str  # the only certificate authority that the site trusts, as PEM
+    key: str = Field(repr=False)  # the site's private key, in OpenSSH format
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, tomli_w.dumps(self.model_dump(), multiline_strings=True), PRIVATE)
+
+    @classmethod
+    def read(cls, path: Path) -> "Bundle":
+        """No message quotes the file, since it holds a private key."""
+        try:
+            with path.open("rb") as file:
+                values = tomllib.loads(file.read(LARGEST_BUNDLE).decode("utf-8-sig"))
+            check_format(values.get("format", FORMAT), path)
+            return cls.model_validate(values)
+        except OSError as error:
+            raise InputError(f"Cannot read the bundle {path}: {error.strerror}.") from None
+        except InputError:
+            raise
+        except ValueError:
+            raise damaged(path) from None
+
+
+def damaged(bundle: Path) -> InputError:
+    return InputError(
+        f"{bundle} is damaged, or is not a bundle. Ask the coordinator for the file that "
+        "`fedshift server enroll` wrote."
+    )

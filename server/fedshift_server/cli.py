@@ -1,0 +1,174 @@
+"""`fedshift server`: the coordinator of a federation of real sites."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fedshift.bundle import DEFAULT_PORT, Address
+from fedshift.errors import InputError
+from fedshift.files import file_stem
+from fedshift.options import Command, given_values, settings_options
+from fedshift.processes import confine_flower, interrupt_on_signals
+from fedshift.runs.folder import RunFolder, fresh_path
+from fedshift.settings import Settings, dashed, validated
+from fedshift_server.deployment.folder import MOST_SITES, ServerFolder
+
+# Real sites bring their own data and choose their own hardware.
+NOT_THE_SERVERS = (
+    "dataset", "data_dir", "label", "id", "site", "scenario", "skew", "train_alpha", "test_alpha",
+    "validation", "nodes", "workers", "threads", "device", "stack", "ray_address",
+)  # fmt: skip
+# Every message costs a site a process start, and real sites come and go.
+DEFAULTS = {
+    "rounds": 10,
+    "local_steps": 100,
+    "nodes_per_round": MOST_SITES,
+    "eval_every": 0,
+    "checkpoint_seconds": 0.0,
+    "quorum": 0.5,
+}
+RESUME_MAY_CHANGE = ("quorum", "round_timeout")
+
+folder_option = click.option(
+    "--dir",
+    "path",
+    type=click.Path(path_type=Path),
+    default="fedshift-server",
+    show_default=True,
+    help="The server's folder.",
+)
+
+
+def training_options(command: Command) -> Command:
+    for name, default in reversed(DEFAULTS.items()):
+        text = f"{Settings.model_fields[name].description}  [default: {default}]"
+        command = click.option(f"--{dashed(name)}", type=type(default), help=text)(command)
+    return settings_options(without=[*NOT_THE_SERVERS, *DEFAULTS])(command)
+
+
+@click.group()
+def server() -> None:
+    """Coordinate a federation of real sites: init, enroll each site, start, then run."""
+
+
+@server.command()
+@folder_option
+@click.option(
+    "--address",
+    default=f"localhost:{DEFAULT_PORT}",
+    show_default=True,
+    metavar="HOST[:PORT]",
+    help="What sites will dial. With localhost, only this host can connect.",
+)
+def init(path: Path, address: str) -> None:
+    """Make the server's folder, authority and certificate."""
+    folder = ServerFolder.create(path, Address.parse(address))
+    click.echo(f"Made {path}, for {folder.address}. Next: fedshift server enroll NAME")
+
+
+@server.command()
+@click.argument("name")
+@folder_option
+@click.option("--out", type=click.Path(path_type=Path), help="The bundle.  [default: NAME.bundle]")
+def enroll(name: str, path: Path, out: Path | None) -> None:
+    """Admit a site, and write the bundle to hand to it."""
+    bundle = out or Path(f"{file_stem(name)}.bundle")
+    ServerFolder(path).enroll(name, bundle)
+    click.echo(f"Enrolled {name}. Hand over {bundle} privately: it holds the site's key.")
+
+
+@server.command()
+@click.argument("name")
+@folder_option
+def revoke(name: str, path: Path) -> None:
+    """Shut a site out, at once and for good."""
+    ServerFolder(path).revoke(name)
+    click.echo(f"Revoked {name}. Its bundle no longer works.")
+
+
+@server.command()
+@folder_option
+def start(path: Path) -> None:
+    """Accept the sites' connections until Ctrl-C."""
+    interrupt_on_signals()
+    with suppress(KeyboardInterrupt):
+        folder = _with_flower(path)
+        from fedshift_server.deployment.serve import serve
+
+        serve(folder, click.echo)
+    click.echo("The server has stopped.")
+
+
+@server.command()
+@folder_option
+@click.option("--out", type=click.Path(path_type=Path), help="The run folder.  [default: runs/…]")
+@click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
+@click.option(
+    "--resume",
+    type=click.Path(path_type=Path),
+    metavar="RUN",
+    help="Finish this run from its checkpoint. Only --quorum and --round-timeout may change.",
+)
+@training_options
+def run(
+    path: Path,
+    out: Path | None,
+    overwrite: bool,
+    resume: Path | None,
+    config: Path | None,
+    **flags: Any,
+) -> None:
+    """Train one model with the enrolled sites."""
+    interrupt_on_signals()
+    values = given_values(config, flags)
+    if resume:
+        settings = _resumed(RunFolder(resume), values | ({"out": out} if out else {}))
+    else:
+        settings = _fresh(values)
+    folder = _with_flower(path)
+    from fedshift.runs import console
+    from fedshift_server.deployment.run import conduct, turn
+
+    with turn(folder) as link:
+        result = RunFolder(resume or out or fresh_path(settings.method))
+        if resume:
+            with result.locked():
+                result.write_settings(settings)
+        else:
+            result.create(settings, overwrite)
+        with console.watch() as listener:
+            conduct(folder, link, result, listener)
+    console.show_result(result)
+
+
+@server.command()
+@folder_option
+def status(path: Path) -> None:
+    """List the sites and the runs."""
+    from fedshift_server.deployment.status import status_lines
+
+    click.echo("\n".join(status_lines(_with_flower(path))))
+
+
+def _with_flower(path: Path) -> ServerFolder:
+    folder = ServerFolder(path)
+    confine_flower(folder.work / "flower")
+    return folder
+
+
+def _fresh(values: dict[str, Any]) -> Settings:
+    """A settings file may come from a simulation: what applies only there is left out."""
+    if ignored := [dashed(name) for name in NOT_THE_SERVERS if name in values]:
+        click.echo(f"Ignoring what only a simulation sets: {', '.join(ignored)}.", err=True)
+    return validated(Settings, DEFAULTS, {k: values[k] for k in values.keys() - NOT_THE_SERVERS})
+
+
+def _resumed(earlier: RunFolder, values: dict[str, Any]) -> Settings:
+    stored = earlier.settings()
+    if earlier.finished:
+        raise InputError(f"{earlier.path} is finished: there is nothing to resume.")
+    for name in sorted(values.keys() - RESUME_MAY_CHANGE):
+        raise InputError(f"A resumed run keeps its settings. Leave out --{dashed(name)}.")
+    return validated(Settings, stored.model_dump(), values)

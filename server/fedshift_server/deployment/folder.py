@@ -1,0 +1,125 @@
+"""The server's folder. It alone says who is enrolled: the SuperLink keeps nothing on disk."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import tomli_w
+from pydantic import BaseModel
+
+from fedshift.bundle import Address, Bundle
+from fedshift.errors import InputError, RunError
+from fedshift.files import write_atomically
+from fedshift.processes import exclusive, is_held
+from fedshift.runs.folder import read_record
+from fedshift.settings import FORMAT, read_toml, suggestion
+from fedshift_server.deployment import keys
+
+CONFIG = "server.toml"
+MOST_SITES = 1000
+LONGEST_NAME = 50
+PATIENCE_SECONDS = 120
+
+
+class Registry(BaseModel):
+    """registry.json"""
+
+    format: int = FORMAT
+    sites: dict[str, str] = {}  # each site's public key
+    runs: list[str] = []  # run folders, the latest last
+
+
+class Live(BaseModel):
+    """What a running server has admitted. The ServerApp reads `nodes` every round."""
+
+    format: int = FORMAT
+    port: int  # the SuperLink's, on loopback
+    nodes: dict[int, str]  # site names by Flower's node id
+
+
+class ServerFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        if not (path / CONFIG).is_file():
+            raise InputError(
+                f"{path} is not a server folder. Name one with --dir, or make one with "
+                "`fedshift server init`."
+            )
+        self.address = Address.parse(str(read_toml(path / CONFIG).get("address", "")))
+        self.tls = self.path / "tls"
+        self.work = self.path / "work"
+        self.live_file = self.work / "enrolled.json"
+        self.server_lock = self.work / "server.lock"
+        self.run_lock = self.work / "run.lock"
+        self.server_log = self.path / "server.log"
+        self.run_log = self.path / "run.log"
+        self._registry_file = self.path / "registry.json"
+
+    @classmethod
+    def create(cls, path: Path, address: Address) -> "ServerFolder":
+        if address.ip and address.ip.is_unspecified:
+            raise InputError(f"Sites cannot dial {address.host}. Give this host's name or address.")
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} is already in use. Choose a new or empty --dir.")
+        path.mkdir(parents=True, exist_ok=True)
+        path.chmod(0o700)
+        keys.create_authority(path / "tls")
+        keys.issue_certificate(path / "tls", address)
+        write_atomically(path / "registry.json", Registry().model_dump_json())
+        write_atomically(path / CONFIG, tomli_w.dumps({"format": FORMAT, "address": str(address)}))
+        return cls(path)
+
+    def registry(self) -> Registry:
+        if not self._registry_file.is_file():
+            raise InputError(f"{self._registry_file} is missing. Restore it from a backup.")
+        return read_record(self._registry_file, Registry)
+
+    def enroll(self, name: str, bundle: Path) -> None:
+        """Write the site's bundle. Only the public half of its key stays here."""
+        if not (0 < len(name) <= LONGEST_NAME and name.isprintable() and name == name.strip()):
+            raise InputError(
+                f"A site's name has 1 to {LONGEST_NAME} printable characters, with no space at "
+                "either end."
+            )
+        with self._editing() as registry:
+            for other in registry.sites:
+                if other.casefold() == name.casefold():
+                    raise InputError(f"{other} is enrolled. To replace its key, revoke it first.")
+            if len(registry.sites) >= MOST_SITES:
+                raise InputError(f"A server takes at most {MOST_SITES} sites. Revoke one first.")
+            if bundle.exists():
+                raise InputError(f"{bundle} exists. Delete it, or choose another --out.")
+            key, registry.sites[name] = keys.site_key_pair()
+            authority = (self.tls / keys.AUTHORITY).read_text()
+            Bundle(name=name, address=str(self.address), authority=authority, key=key).write(bundle)
+        self.live(lambda live: name in live.nodes.values())
+
+    def revoke(self, name: str) -> None:
+        with self._editing() as registry:
+            if registry.sites.pop(name, None) is None:
+                hint = suggestion(name, registry.sites) or " `fedshift server status` lists them."
+                raise InputError(f"No site called {name} is enrolled.{hint}")
+        self.live(lambda live: name not in live.nodes.values())
+
+    def note_run(self, run: Path) -> None:
+        with self._editing() as registry:
+            registry.runs = [*(path for path in registry.runs if path != str(run)), str(run)]
+
+    def live(self, condition: Callable[[Live], bool] = lambda live: True) -> Live | None:
+        """Wait until a running server is ready and meets `condition`. None if it is stopped."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while is_held(self.server_lock):
+            if self.live_file.exists() and condition(live := read_record(self.live_file, Live)):
+                return live
+            if time.monotonic() > deadline:
+                raise RunError("The server does not respond. Restart `fedshift server start`.")
+        return None
+
+    @contextmanager
+    def _editing(self) -> Iterator[Registry]:
+        busy = f"Another command is changing {self.path}. Try again."
+        with exclusive(self.work / "registry.lock", busy, PATIENCE_SECONDS):
+            registry = self.registry()
+            yield registry
+            write_atomically(self._registry_file, registry.model_dump_json(indent=2) + "\n")

@@ -1,0 +1,117 @@
+"""nginx, the only listener that the network sees.
+
+The SuperLink serves sites and operators on one port, and asks operators for no credentials.
+So it stays on loopback, and nginx passes on the sites' routes alone.
+"""
+
+import os
+import shutil
+import socket
+from pathlib import Path
+
+from fedshift.bundle import Address
+from fedshift.errors import InputError
+from fedshift.files import write_atomically
+from fedshift.processes import LOOPBACK
+from fedshift_server.deployment import keys
+
+PID_FILE = "nginx.pid"
+FLEET_ROUTES = (
+    "activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab",
+    "pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received",
+)  # fmt: skip
+
+# An exact match with a fixed target: no part of the caller's path reaches the SuperLink.
+ROUTE = """
+        location = /v1/fleet/{0} {{
+            limit_except POST {{ deny all; }}
+            proxy_pass https://superlink/v1/fleet/{0};
+        }}"""
+
+# Paths are relative to the work folder, so no user's text enters the file.
+CONFIG = """\
+# Rewritten by every `fedshift server start`.
+daemon off;
+pid {pid_file};
+error_log stderr error;
+worker_rlimit_nofile 8192;
+events {{ worker_connections 8192; }}
+
+http {{
+    access_log off;
+    server_tokens off;
+    client_body_temp_path temp;
+    proxy_temp_path temp;
+    fastcgi_temp_path temp;
+    scgi_temp_path temp;
+    uwsgi_temp_path temp;
+
+    upstream superlink {{
+        server {loopback}:{link_port};
+        keepalive 32;
+        keepalive_timeout 3s;  # the SuperLink hangs up after 5
+    }}
+
+    server {{
+        listen {listen};
+        ssl_certificate ../tls/{certificate};
+        ssl_certificate_key ../tls/{key};
+        ssl_protocols TLSv1.3;
+
+        client_max_body_size 16m;  # Flower cuts arrays into chunks of 5 MB
+        proxy_request_buffering off;
+        proxy_buffering off;
+        proxy_http_version 1.1;
+        proxy_set_header Connection "";
+        proxy_ssl_verify on;
+        proxy_ssl_name localhost;
+        proxy_ssl_trusted_certificate ../tls/{authority};
+{routes}
+        location / {{ return 403; }}
+    }}
+}}
+"""
+
+
+def prepare(work: Path, address: Address, link_port: int) -> list[str | Path]:
+    """Write nginx's configuration, and return the command that starts it."""
+    # Debian puts nginx in /usr/sbin, which is not on an ordinary user's PATH.
+    nginx = shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
+    if not nginx:
+        raise InputError(
+            "The server needs nginx, to keep Flower's control routes off the network. "
+            "Install it (on Debian or Ubuntu: apt install nginx), or use the Docker image."
+        )
+    config = CONFIG.format(
+        pid_file=PID_FILE,
+        loopback=LOOPBACK,
+        link_port=link_port,
+        listen=_listen(address),
+        certificate=keys.CERTIFICATE,
+        key=keys.CERTIFICATE_KEY,
+        authority=keys.AUTHORITY,
+        routes="".join(map(ROUTE.format, FLEET_ROUTES)),
+    )
+    write_atomically(work / "nginx.conf", config)
+    (work / PID_FILE).unlink(missing_ok=True)
+    return [nginx, "-p", work, "-c", work / "nginx.conf"]
+
+
+def _listen(address: Address) -> str:
+    """Every interface, unless the address is this host's own loopback. The port must be free."""
+    if address.host == "localhost":
+        host = LOOPBACK
+    elif address.ip and address.ip.is_loopback:
+        host = address.host
+    else:
+        host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    both = host == "::"
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, address.port), family=family, dualstack_ipv6=both).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on port {address.port}: {os.strerror(error.errno or 0)}. Free the "
+            "port, or change the address in server.toml and in the bundles."
+        ) from None
+    return f"{Address(host, address.port)} ssl{' ipv6only=off' if both else ''}"

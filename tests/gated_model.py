@@ -1,0 +1,34 @@
+"""A user's model that can hold a site in the middle of a chosen round, so drills do not race.
+
+A site builds its model for every request. While the file that $GATE names exists, and the run
+that it names has finished enough rounds, building waits.
+"""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from fedshift.learning.models import mlp
+from fedshift.runs.folder import RunFolder
+
+
+def plain(shape, classes):
+    _wait()
+    return mlp(shape, classes)
+
+
+def normalised(shape, classes):
+    _wait()
+    return mlp(shape, classes, batch_norm=True)
+
+
+def _wait():
+    gate = Path(os.environ.get("GATE", ""))
+    if gate.is_file():
+        run, in_round = json.loads(gate.read_text())
+        if len(RunFolder(Path(run)).rounds()) + 1 == in_round:
+            held = gate.with_suffix(".held")
+            held.touch()
+            while held.exists():
+                time.sleep(0.2)

@@ -1,0 +1,150 @@
+"""Faults on real processes. The drills share one federation, and each leaves it whole."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from deployment import Federation, assert_same_arrays, wait_for
+from fedshift.runs.checkpoint import Checkpoint, under
+from fedshift.runs.store import site_model_path, state_path
+
+pytestmark = pytest.mark.drill
+
+SITES = ("a", "b")
+# Every request costs each site seconds, and calibration takes several.
+QUICK = {"local_steps": 5, "calibration": "none"}
+
+
+@pytest.fixture(scope="module")
+def federation(tmp_path_factory):
+    with Federation(tmp_path_factory.mktemp("drills"), SITES) as federation:
+        federation.enroll(*SITES)
+        federation.serve()
+        federation.connect(*SITES)
+        yield federation
+
+
+class Gate:
+    """Holds one site in one round of a run that uses `gated_model`."""
+
+    def __init__(self, federation, name, out, in_round):
+        self.file = federation.folder / f"{name}.gate"
+        self.held = self.file.with_suffix(".held")
+        self.file.write_text(json.dumps([str(federation.result(out).path), in_round]))
+
+    def reached(self, run):
+        wait_for(self.held.exists, run)
+
+    def open(self):
+        self.file.unlink()
+        self.held.unlink()
+
+
+def resume(federation, out):
+    return federation.fedshift("server", "run", "--resume", out)
+
+
+def checkpoint(federation, out):
+    return Checkpoint.read(federation.result(out).path / "checkpoint.safetensors")
+
+
+def test_scaffold_holds_when_a_killed_site_rejoins(federation):
+    victim, other = Gate(federation, "b", "killed", 2), Gate(federation, "a", "killed", 3)
+    run = federation.run("killed", method="scaffold", model="gated_model:plain", rounds=4, **QUICK)
+    victim.reached(run)
+    federation.sites["b"].crash()
+    victim.open()
+    federation.sites["b"] = federation.client("b", "b").says("Not admitted yet")
+    run.says("Left out b in round 2")
+    other.reached(run)
+    federation.sites["b"].says("Connected")
+    other.open()
+    assert "Replies missed or refused: b" in run.ends()
+
+    nodes = [record.nodes for record in federation.result("killed").rounds()]
+    assert (nodes[0], nodes[1], nodes[3]) == (2, 1, 2)
+    saved = checkpoint(federation, "killed")
+    own = [
+        load_file(
+            federation.at_site(name, "killed") / state_path(name, saved.ledger.accepted[name])
+        )
+        for name in SITES
+    ]
+    sums = under("control_sum", saved.strategy)
+    assert sums.keys() == own[0].keys()
+    for name, total in sums.items():
+        assert np.abs(total).max() > 1e-3
+        np.testing.assert_allclose(total / 2, (own[0][name] + own[1][name]) / 2, atol=1e-6)
+
+
+def test_fedbn_with_olsa_outlives_a_lost_quorum_and_a_killed_server(federation):
+    gate = Gate(federation, "b", "resumed", 2)
+    settings = {"method": "fedbn", "model": "gated_model:normalised", "adapt": "olsa", "rounds": 3}
+    run = federation.run("resumed", quorum=1, **settings, **QUICK)
+    gate.reached(run)
+    path = federation.result("resumed").path / "checkpoint.safetensors"
+    before = path.read_bytes()
+    federation.sites["b"].stop()
+    gate.open()
+    assert "the quorum is 2. b:" in run.ends(1)
+    assert path.read_bytes() == before
+    assert checkpoint(federation, "resumed").ledger.round == 1
+    assert "failed " in federation.fedshift("server", "status").ends()
+
+    federation.connect("b")
+    gate = Gate(federation, "b", "resumed", 3)
+    run = resume(federation, "resumed").says("Resuming after round 1")
+    gate.reached(run)
+    assert "busy" in federation.run("meanwhile").ends(2)
+    federation.server.crash()
+    assert "The server stopped" in run.ends(1)
+    gate.open()
+
+    federation.serve()  # the sites come back by themselves
+    assert "Resuming after round 2" in resume(federation, "resumed").ends()
+    twin = federation.assert_equals_simulation("resumed")
+    for name in SITES:
+        own = site_model_path(name)
+        assert_same_arrays(federation.at_site(name, "resumed") / own, twin.path / own)
+
+
+def test_a_site_that_missed_the_ratio_phase_joins(federation):
+    federation.fedshift("server", "revoke", "b").ends()
+    federation.sites["b"].ends(2)
+    (federation.folder / "b.bundle").unlink()
+    gate = Gate(federation, "a", "late", 2)
+    run = federation.run("late", model="gated_model:plain", rounds=3, **QUICK)
+    gate.reached(run)
+    federation.enroll("b")
+    federation.connect("b")
+    gate.open()
+    run.ends()
+    result = federation.result("late")
+    assert [record.nodes for record in result.rounds()] == [1, 1, 2]
+    assert [node.node for node in result.nodes().nodes if node.estimated_mix] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "iw-erm", "predictor": "shared", "rounds": 2, "predictor_rounds": 1},
+        {"method": "fedavg", "rounds": 1, "adapt": "prior"},
+        {"method": "fedprox", "rounds": 1, "mu": 1},
+        {"method": "balanced", "rounds": 1, "eval_every": 1},
+    ],
+    ids=lambda settings: settings["method"],
+)
+def test_other_methods_equal_their_simulation(federation, settings):
+    federation.run(settings["method"], **settings, **QUICK).ends()
+    federation.assert_equals_simulation(settings["method"])
+
+
+def test_a_run_whose_process_dies_fails(federation):
+    run = federation.run("died", rounds=1000).says("Waiting for nodes")
+    apps = [process for process in run.family() if process.name() == "flwr-serverapp"]
+    assert len(apps) == 1
+    apps[0].send_signal(signal.SIGKILL)
+    assert "process died" in run.ends(1)
