@@ -10,7 +10,7 @@ from fedshift.settings import Settings
 
 
 def write_sites(folders: list[Path]) -> None:
-    settings = Settings(dataset="digits", scenario="dirichlet", nodes=len(folders))
+    settings = Settings(dataset="digits", nodes=len(folders))
     for folder, site in zip(folders, load_sites(settings), strict=True):
         folder.mkdir(parents=True, exist_ok=True)
         for split, rows in (("train", site.train), ("test", site.test)):

@@ -4,6 +4,7 @@ import ssl
 import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -20,8 +21,9 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from fedshift.bundle import PRIVATE, Address, Bundle, damaged
 from fedshift.errors import InputError
 from fedshift.files import write_atomically
-from fedshift.processes import child, free_port
+from fedshift.processes import LOOPBACK, child, free_port
 
+POLL_SECONDS = 0.2
 RETRY_SECONDS = 3
 REFUSED_SECONDS = 10
 OUTAGE_SECONDS = 120  # a SuperNode rides out a shorter outage, and keeps the reply it has ready
@@ -48,19 +50,17 @@ class Connection:
         connected, key = work / "connected", work / "site.key"
         write_atomically(work / "authority.crt", self._bundle.authority)
         write_atomically(work / "node.toml", tomli_w.dumps(node_config))
-        command: list[str | Path] = [
-            sys.executable, "-P", "-m", "fedshift_client.supernode", connected,
+        flags: list[str | Path] = [
             "--superlink", self._address, "--root-certificates", work / "authority.crt",
             "--auth-supernode-private-key", key, "--node-config", work / "node.toml",
-            "--max-wait-time", str(OUTAGE_SECONDS),
+            "--max-wait-time", str(OUTAGE_SECONDS), "--isolation", "process",
         ]  # fmt: skip
         try:
             write_atomically(key, self._bundle.key, PRIVATE)
             while True:
                 connected.unlink(missing_ok=True)
                 self._await_server()
-                with child([*command, "--port", str(free_port())]) as supernode:
-                    supernode.wait()
+                _run_supernode(flags, connected)
                 if connected.exists():
                     self._say("The connection ended. Reconnecting.")
                 else:
@@ -110,3 +110,16 @@ class Connection:
             if not refusal or refusal.code != ApiErrorCode.FLEET_INVALID_HEARTBEAT_INTERVAL:
                 return f"it answers with HTTP status {error.response.status_code}."
         return None
+
+
+def _run_supernode(flags: list[str | Path], connected: Path) -> None:
+    """A SuperNode and, once it has connected, its worker. Returns when either has ended."""
+    module, port = (sys.executable, "-P", "-m"), str(free_port())
+    supernode = [*module, "fedshift_client.supernode", connected, "--port", port, *flags]
+    worker = [*module, "fedshift_client.worker", f"{LOOPBACK}:{port}"]
+    with ExitStack() as stack:
+        running = [stack.enter_context(child(supernode))]
+        while all(process.poll() is None for process in running):
+            if len(running) == 1 and connected.exists():
+                running.append(stack.enter_context(child(worker)))
+            time.sleep(POLL_SECONDS)

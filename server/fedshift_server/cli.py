@@ -20,7 +20,7 @@ NOT_THE_SERVERS = (
     "dataset", "data_dir", "label", "id", "site", "scenario", "skew", "train_alpha", "test_alpha",
     "validation", "nodes", "workers", "threads", "device", "stack", "ray_address",
 )  # fmt: skip
-# Every message costs a site a process start, and real sites come and go.
+# Every message to a real site takes seconds, and real sites come and go.
 DEFAULTS = {
     "rounds": 10,
     "local_steps": 100,
