@@ -8,7 +8,7 @@ from flwr.app import RecordDict
 from torch import Tensor
 
 from fedshift import protocol
-from fedshift.errors import DivergedError, InputError
+from fedshift.errors import DivergedError
 from fedshift.learning.stacked import Trainer
 from fedshift.protocol import Instruction, Update
 from fedshift_client.methods import METHODS
@@ -36,8 +36,6 @@ def train_nodes(nodes: Sequence[Node], contents: Sequence[RecordDict]) -> Update
     instructions = [Instruction.read(protocol.config_of(content)) for content in contents]
     method = method_for(nodes[0], contents[0])
     recipe = method.recipe(settings, instructions[0])
-    if recipe.batch_size == 1 and any("running_var" in name for name in model.tensors):
-        raise InputError("Batch norm needs more than one row a step. Raise --batch-size.")
     trainer = _trainer(model, settings.stack)
     mean = _WeightedMean([instruction.weight for instruction in instructions], model.device)
     losses = []

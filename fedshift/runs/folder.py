@@ -25,10 +25,11 @@ CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model.safetensors"
 MODEL_CARD = "model.json"
 LOCK = ".lock"
+REPLACED = ".replaced"
 # All that a run writes, and so all that --overwrite deletes.
 OWN_ENTRIES = (
     SUMMARY, CHECKPOINT, METRICS, EVENTS, NODES, MODEL, MODEL_CARD, "nodes.csv", "report.html",
-    "figures", "predictions", "sites", "state",
+    "figures", "predictions", "sites", "state", CONFIG,
 )  # fmt: skip
 
 
@@ -82,27 +83,29 @@ class RunFolder:
             raise InputError(f"{self.path} holds other files. Choose a new or empty --out.")
 
     def create(self, settings: Settings, overwrite: bool = False) -> None:
+        """An overwritten run is set aside until the new one has its first checkpoint."""
         with self.locked():
             self.check_free(overwrite)
-            self._clear()
+            if self.started:
+                self.forget_replaced()
+                _move_own_entries(self.path, self.path / REPLACED)
             self.write_settings(settings)
             (self.path / EVENTS).touch()
 
     def abandon(self) -> None:
-        """Undo `create`."""
-        self._clear()
-        for name in (CONFIG, LOCK):
+        """Undo `create` for a run that was refused, so that the corrected command can run."""
+        if (self.path / CHECKPOINT).exists():
+            return
+        for name in (CONFIG, EVENTS, METRICS, LOCK):
             (self.path / name).unlink(missing_ok=True)
-        if not any(self.path.iterdir()):
-            with suppress(OSError):  # the working folder or a mount point
-                self.path.rmdir()
+        if (self.path / REPLACED).is_dir():
+            _move_own_entries(self.path / REPLACED, self.path)
+            self.forget_replaced()
+        with suppress(OSError):  # not empty, or the working folder
+            self.path.rmdir()
 
-    def _clear(self) -> None:
-        for entry in (self.path / name for name in OWN_ENTRIES):
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry)
-            else:
-                entry.unlink(missing_ok=True)
+    def forget_replaced(self) -> None:
+        shutil.rmtree(self.path / REPLACED, ignore_errors=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -157,6 +160,13 @@ class RunFolder:
     def _whole_lines(self, name: str) -> list[bytes]:
         path = self.path / name
         return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
+
+def _move_own_entries(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for name in OWN_ENTRIES:
+        with suppress(FileNotFoundError):
+            (source / name).rename(target / name)
 
 
 def _node_table(results: NodeResults) -> list[list[object]]:

@@ -44,6 +44,8 @@ def warnings(settings: Settings, counts: Ints, classes: tuple[str, ...]) -> Iter
 
 
 def check_model(settings: Settings, layout: Layout) -> None:
+    if settings.batch_size == 1 and any("running_var" in name for name in layout.normalisation):
+        raise InputError("Batch norm needs more than one row a step. Raise --batch-size.")
     if settings.method == "fedbn" and not layout.normalisation:
         raise InputError(
             f"FedBN keeps normalisation layers on the nodes, and {settings.model} has none. "

@@ -231,6 +231,7 @@ class Coordinator:
             state |= prefixed(part, arrays)
         checkpoint = Checkpoint(self.ledger, protocol.to_weights(self.arrays), state)
         checkpoint.write(self.folder.path / CHECKPOINT)
+        self.folder.forget_replaced()
         # Only now may the nodes forget the state that the checkpoint before this one needs.
         self.strategy._pinned = dict(self.ledger.accepted)
 

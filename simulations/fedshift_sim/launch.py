@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedshift.errors import InputError
-from fedshift.runs.folder import CHECKPOINT, RunFolder, fresh_path
+from fedshift.runs.folder import RunFolder, fresh_path
 from fedshift.runs.records import Event
 from fedshift.settings import Settings, validated, with_absolute_paths
 from fedshift_sim.engine import Engine
@@ -32,9 +32,7 @@ def start(
         try:
             _run(engine, folder, listener)
         except InputError:
-            # Nothing was trained, and the corrected command should find its --out free.
-            if not (folder.path / CHECKPOINT).exists():
-                folder.abandon()
+            folder.abandon()
             raise
     return folder
 
