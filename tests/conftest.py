@@ -1,0 +1,43 @@
+import itertools
+import os
+
+import pytest
+
+from fedshift.offline import switch_off_telemetry
+
+switch_off_telemetry()
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """An in-process simulation, on `sites` if they are given. Returns its RunFolder."""
+    from fedshift.data.sources import load_sites
+    from fedshift.runs.folder import RunFolder
+    from fedshift_sim import simulate
+
+    numbers = itertools.count()
+
+    def start(sites=None, **settings):
+        out = tmp_path / f"run-{next(numbers)}"
+        monkeypatch.setattr("fedshift_sim.engine.load_sites", lambda s: sites or load_sites(s))
+        quick = {"workers": 0, "device": "cpu", "report": False, "rounds": 3, "local_steps": 2}
+        simulate(out=out, **quick | {"predictor_steps": 20} | settings)
+        return RunFolder(out)
+
+    return start
+
+
+@pytest.fixture
+def exchanges(monkeypatch):
+    """Every (messages, replies) that passes between server and nodes."""
+    from fedshift_server.federation import Federation
+
+    seen, exchange = [], Federation.exchange
+
+    def record(self, messages):
+        seen.append((messages, exchange(self, messages)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(Federation, "exchange", record)
+    return seen

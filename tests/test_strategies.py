@@ -1,0 +1,188 @@
+"""Each method on two nodes of one class each, whose every step can be followed by hand.
+
+The model is a bias (b, −b). A step at rate 1 from 0 takes node a to b = 0.5 and node b to −0.5;
+a second step adds 1 − sigmoid(1) = 0.268941.
+"""
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp.strategy import FedAvg as FlowersFedAvg
+from safetensors.numpy import load_file
+
+from fedshift import protocol
+from fedshift.errors import RunError
+from fedshift.runs.checkpoint import Checkpoint
+from fedshift.runs.store import state_path
+from fedshift_server import IWERM, FedAvg
+from fedshift_server.optimizer import Optimizer
+from fedshift_sim.grid import PoolGrid
+from fedshift_sim.worker import Answer
+from tiny import distance, model_of, site
+
+PAIR = [site("a", (30, 0), (3, 7)), site("b", (0, 10), (1, 9))]
+BY_HAND = {
+    "model": "tiny:bias_only", "lr": 1.0, "schedule": "constant", "momentum": 0.0,
+    "weight_decay": 0.0, "holdout": 0.0, "rounds": 1, "local_steps": 1, "estimator": "oracle",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("settings", "bias"),
+    [
+        ({"method": "fedavg"}, 0.75 * 0.5 - 0.25 * 0.5),
+        ({"method": "fedavg", "local_steps": 2}, 0.5 * 0.768941),
+        ({"method": "fedavg", "local_steps": 2, "momentum": 0.5}, 0.5 * (0.768941 + 0.25)),
+        ({"method": "fedprox", "local_steps": 2, "mu": 1.0}, 0.5 * (0.768941 - 0.5)),
+        ({"method": "iw-erm"}, 0.2 * 0.5 - 0.8 * 0.5),
+        ({"method": "iw-erm", "weighting": "loss"}, (0.4 * 0.5 - 1.6 * 0.5) / 2),
+        ({"method": "balanced"}, 0.0),
+        ({"method": "fedavg", "server_lr": 0.5}, 0.125),
+        ({"method": "fedavg", "one_gradient": True, "server_optimizer": "adam"}, 0.001),
+        ({"method": "fedavg", "one_gradient": True, "lr": 0.1}, 0.025),
+    ],
+)
+def test_one_round_by_hand(run, settings, bias):
+    folder = run(PAIR, **BY_HAND | settings)
+    np.testing.assert_allclose(model_of(folder)["b"], [bias, -bias], atol=1e-6)
+
+
+def controls(folder):
+    saved = Checkpoint.read(folder.path / "checkpoint.safetensors")
+    accepted = saved.ledger.accepted.items()
+    return saved, {name: load_file(folder.path / state_path(name, at)) for name, at in accepted}
+
+
+def test_scaffold_by_hand(run):
+    # Round 1 gives cₐ = −0.384471 and c = 0. In round 2, a steps by 0.5 − 0.384471 = 0.115529 and
+    # then by 1 − sigmoid(0.231059) − 0.384471 = 0.058020, so cₐ = −0.384471 − 0.173549 / 2.
+    folder = run(PAIR, **BY_HAND | {"method": "scaffold", "rounds": 2, "local_steps": 2})
+    _, own = controls(folder)
+    np.testing.assert_allclose(own["a"]["b"], [-0.471245, 0.471245], atol=1e-5)
+    np.testing.assert_allclose(own["b"]["b"], -own["a"]["b"], atol=1e-6)
+    np.testing.assert_allclose(model_of(folder)["b"], 0, atol=1e-6)
+
+
+def test_scaffold_keeps_its_mean_with_few_nodes_a_round_and_sizes_100_to_1(run):
+    sizes = [(900, 99, 1), (1, 1, 8), (5, 5, 0), (0, 300, 30), (4, 0, 6)]
+    sites = [site(f"s{i}", counts, (5, 5, 5)) for i, counts in enumerate(sizes)]
+    folder = run(sites, method="scaffold", nodes_per_round=2, rounds=12, local_steps=5)
+    saved, own = controls(folder)
+    for name, weights in model_of(folder).items():
+        total = saved.strategy[f"control_sum/{name}"]
+        assert np.isfinite(weights).all() and np.abs(total).max() > 0
+        np.testing.assert_allclose(total, sum(c[name] for c in own.values()), atol=1e-5)
+
+
+def test_fedprox_without_its_term_is_fedavg(run):
+    fedavg = run(method="fedavg")
+    assert distance(run(method="fedprox", mu=0.0), fedavg) == 0
+    assert distance(run(method="fedprox", mu=1.0), fedavg) > 1e-4
+
+
+def test_fedbn_keeps_normalisation_on_the_nodes(run, exchanges):
+    fedbn = run(PAIR, method="fedbn", model="mlp-bn")
+    replies = [reply for _, replies in exchanges for reply in replies]
+    sent = {name for reply in replies for name in reply.content.array_records.get("arrays", ())}
+    assert sent == {"1.weight", "1.bias", "5.weight", "5.bias"}
+    assert (model_of(fedbn)["2.running_var"] == 1).all()
+    a, b = (load_file(fedbn.path / f"sites/{name}.safetensors") for name in "ab")
+    assert a["layers/2.num_batches_tracked"] == 3 * 2
+    assert np.abs(a["layers/2.running_mean"] - b["layers/2.running_mean"]).max() > 0.1
+    fedavg = run(PAIR, method="fedavg", model="mlp-bn")
+    assert np.abs(model_of(fedbn)["1.weight"] - model_of(fedavg)["1.weight"]).max() > 1e-5
+
+
+def test_server_adam_leaves_variances_alone():
+    current = {"w": np.ones(1, np.float32), "var": np.full(1, 1e-4, np.float32)}
+    mean = {"w": np.zeros(1), "var": np.full(1, 5e-5)}
+    stepped = Optimizer("adam", 0.5, 0.0).step(current, mean, trainable=["w"])
+    np.testing.assert_allclose([stepped["w"], stepped["var"]], [[0.5], [5e-5]], rtol=1e-6)
+
+
+def test_server_adam_equals_pytorchs():
+    import torch
+
+    rng, ours = np.random.default_rng(0), Optimizer("adam", 0.01, 0.1)
+    weights = {"w": rng.normal(size=4)}
+    parameter = torch.tensor(weights["w"], requires_grad=True)
+    theirs = torch.optim.Adam([parameter], lr=0.01, weight_decay=0.1)
+    for gradient in rng.normal(size=(5, 4)):
+        weights = ours.step(weights, {"w": weights["w"] - gradient}, ["w"])
+        parameter.grad = torch.tensor(gradient)
+        theirs.step()
+    np.testing.assert_allclose(weights["w"], parameter.detach())
+
+
+def test_resnet_buffers_survive_a_round_of_server_adam(run):
+    small = {"nodes": 2, "rounds": 1, "batch_size": 2, "holdout": 0.0, "eval_every": 0}
+    folder = run(
+        method="fedavg", model="resnet18", server_optimizer="adam", server_lr=0.01, **small
+    )
+    model = model_of(folder)
+    counters = [array for name, array in model.items() if name.endswith("num_batches_tracked")]
+    assert len(counters) == 20 and all(c.dtype == np.int64 and c == 2 for c in counters)
+    assert all((array >= 0).all() for name, array in model.items() if name.endswith("running_var"))
+
+
+class Scripted:
+    """Plain Flower nodes, which answer from a list."""
+
+    size = 1
+
+    def __init__(self, replies):
+        self.replies = replies
+
+    def answer(self, calls, arrays):
+        return [Answer(self.replies[calls[0].message_type], {})]
+
+
+def update(values, examples=1):
+    metrics = MetricRecord({"num-examples": examples})
+    return RecordDict({"arrays": ArrayRecord([np.array(values, np.float32)]), "metrics": metrics})
+
+
+def one_round(strategy, replies):
+    grid = PoolGrid(Scripted(replies), "abcd"[: len(replies["train"])], None)
+    messages = strategy.configure_train(
+        1, ArrayRecord([np.zeros(2, np.float32)]), ConfigRecord(), grid
+    )
+    arrays, _ = strategy.aggregate_train(1, grid.send_and_receive(messages))
+    return arrays.to_numpy_ndarrays()[0]
+
+
+def test_our_fedavg_equals_flowers():
+    replies = {"train": [update([1, 2], 3), update([5, -1], 1), update([0.3, 9], 12)]}
+    ours = one_round(FedAvg(), replies)
+    sent = Message(RecordDict(), 1, "train")
+    theirs, _ = FlowersFedAvg().aggregate_train(
+        1, [Message(r, reply_to=sent) for r in replies["train"]]
+    )
+    np.testing.assert_allclose(ours, theirs.to_numpy_ndarrays()[0], rtol=1e-6)
+    np.testing.assert_allclose(ours, [0.725, 7.0625], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "bad", [update([1, np.nan]), update([1, 2, 3]), update([1, 2], -5), RecordDict()]
+)
+def test_a_bad_update_is_dropped_and_named(bad):
+    strategy = FedAvg()
+    np.testing.assert_allclose(one_round(strategy, {"train": [update([1, 2]), bad]}), [1, 2])
+    assert strategy._federation.dropped == {"3": 1}
+    with pytest.raises(RunError, match="Only 1 of 3 nodes answered in round 1"):
+        one_round(FedAvg(), {"train": [update([1, 2]), bad, bad]})
+
+
+@pytest.mark.parametrize("bad", [[9.0, 9.0], [-1.0, 3.0], [np.nan, 1.0], [1.0, 1.0, 1.0]])
+def test_a_bad_ratio_is_left_out(bad):
+    def ratio(values):
+        classes = len(values)
+        return protocol.Ratio(
+            np.array(values), np.ones(classes) / classes, np.full(classes, 5)
+        ).content()
+
+    strategy = IWERM()
+    grid = PoolGrid(Scripted({protocol.RATIO: [ratio([0.4, 1.6]), ratio(bad)]}), "ab", None)
+    (message,) = strategy.configure_train(1, ArrayRecord([np.zeros(2)]), ConfigRecord(), grid)
+    assert message.content["config"]["class-weights"] == pytest.approx([0.4, 1.6])
+    assert strategy._federation.dropped == {"3": 1}
