@@ -29,13 +29,14 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Address":
         match = ADDRESS.fullmatch(text.strip().lower())
-        port = int(match["port"] or DEFAULT_PORT) if match else 0
-        if not match or not 0 < port < 2**16:
-            raise InputError(
-                f"{text!r} is not an address. Write HOST or HOST:PORT, as in fl.example.org:9092, "
-                "with an IPv6 address in square brackets."
-            )
-        return cls(match["ipv6"] or match["name"], port)
+        if match:
+            address = cls(match["ipv6"] or match["name"], int(match["port"] or DEFAULT_PORT))
+            if 0 < address.port < 2**16 and (address.ip or match["name"]):
+                return address
+        raise InputError(
+            f"{text!r} is not an address. Write HOST or HOST:PORT, as in fl.example.org:9092, "
+            "with an IPv6 address in square brackets."
+        )
 
     @property
     def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -41,7 +41,8 @@ class Command:
         self.log = folder / "logs" / f"{args[0]}-{args[1]}-{self.mark[:6]}.log"
         self.log.parent.mkdir(exist_ok=True)
         environment |= QUIET | {"TEST_MARK": self.mark, "HOME": str(folder / "home")}
-        environment |= {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1", "COLUMNS": "300"}
+        path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+        environment |= {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "fedshift", *map(str, args)],

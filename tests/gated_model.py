@@ -9,6 +9,8 @@ import os
 import time
 from pathlib import Path
 
+from torch import nn
+
 from fedshift.learning.models import mlp
 from fedshift.runs.folder import RunFolder
 
@@ -21,6 +23,11 @@ def plain(shape, classes):
 def normalised(shape, classes):
     _wait()
     return mlp(shape, classes, batch_norm=True)
+
+
+def large(shape, classes):
+    """With one array of 20 MB, more than nginx takes in one request."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 80_000), nn.Linear(80_000, classes))
 
 
 def _wait():

@@ -53,7 +53,8 @@ def checkpoint(federation, out):
 
 def test_scaffold_holds_when_a_killed_site_rejoins(federation):
     victim, other = Gate(federation, "b", "killed", 2), Gate(federation, "a", "killed", 3)
-    run = federation.run("killed", method="scaffold", model="gated_model:plain", rounds=4, **QUICK)
+    settings = {"method": "scaffold", "model": "gated_model:plain", "rounds": 4}
+    run = federation.run("killed", round_timeout=240, **settings, **QUICK)
     victim.reached(run)
     federation.sites["b"].crash()
     victim.open()
@@ -130,15 +131,15 @@ def test_a_site_that_missed_the_ratio_phase_joins(federation):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"method": "iw-erm", "predictor": "shared", "rounds": 2, "predictor_rounds": 1},
+        {"method": "iw-erm", "predictor": "shared", "rounds": 2, "calibration": "bcts"},
         {"method": "fedavg", "rounds": 1, "adapt": "prior"},
-        {"method": "fedprox", "rounds": 1, "mu": 1},
+        {"method": "fedprox", "rounds": 1, "mu": 1, "model": "gated_model:large"},
         {"method": "balanced", "rounds": 1, "eval_every": 1},
     ],
     ids=lambda settings: settings["method"],
 )
 def test_other_methods_equal_their_simulation(federation, settings):
-    federation.run(settings["method"], **settings, **QUICK).ends()
+    federation.run(settings["method"], **QUICK | settings).ends()
     federation.assert_equals_simulation(settings["method"])
 
 

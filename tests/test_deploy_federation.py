@@ -4,12 +4,14 @@ import http.client
 import json
 import signal
 import ssl
+from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
 
 from deployment import Federation, wait_for
 from fedshift.bundle import Bundle
+from fedshift_client.connection import Connection
 from fedshift_server.deployment.keys import site_key_pair
 
 SITES = ("north", "St. Mary's", "west")
@@ -108,6 +110,15 @@ def test_an_unknown_key_a_revoked_key_and_a_wrong_authority_cannot_join(federati
     assert "never enrolled" in unknown.ends(2)
     assert "no valid certificate" in misled.ends(2)
     assert "revoked" in revoked.ends(2)
+
+
+def test_a_site_whose_clock_is_ahead_is_told_so(federation, monkeypatch):
+    ahead = datetime.now(UTC) + timedelta(hours=1)
+    path = federation.folder / "north.bundle"
+    connection = Connection(path, Bundle.read(path), print)
+    assert connection._obstacle() is None
+    monkeypatch.setattr("flwr.supernode.node_auth_http_interceptor.now", lambda: ahead)
+    assert "clocks" in connection._obstacle()
 
 
 def test_status_lists_sites_and_runs(federation):

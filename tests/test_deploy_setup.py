@@ -1,6 +1,8 @@
 """The server's folder, bundles and child processes: all that needs no running federation."""
 
+import os
 import signal
+import socket
 import subprocess
 import sys
 import tomllib
@@ -29,7 +31,7 @@ def fedshift(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("FLWR_HOME", "FLWR_LOG_LEVEL", "no_proxy"):
         monkeypatch.setenv(name, "INFO")
-    monkeypatch.setenv("PATH", processes.os.environ["PATH"])
+    monkeypatch.setenv("PATH", os.environ["PATH"])
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def run(*args, status=0):
@@ -56,7 +58,9 @@ def test_addresses(text, expected):
     assert str(Address.parse(text)) == expected
 
 
-@pytest.mark.parametrize("text", ["", "https://a.org", "a:0", "a:65536", "a b", "a;}", "::1"])
+@pytest.mark.parametrize(
+    "text", ["", "https://a.org", "a:0", "a:65536", "a b", "a;}", "::1", "[:::]"]
+)
 def test_what_is_not_an_address(text):
     with pytest.raises(InputError, match="HOST:PORT"):
         Address.parse(text)
@@ -160,7 +164,7 @@ def test_missing_nginx_is_explained(tmp_path, monkeypatch):
 
 
 def test_a_busy_port_is_explained(tmp_path):
-    with gateway.socket.create_server(("127.0.0.1", 0)) as taken:
+    with socket.create_server(("127.0.0.1", 0)) as taken:
         address = Address("localhost", taken.getsockname()[1])
         with pytest.raises(InputError, match="Cannot listen on port"):
             gateway.prepare(tmp_path, address, 1)
