@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedshift.arrays import Floats, Ints
+from fedshift.data.limits import MOST_BYTES
 from fedshift.data.names import key, listed, shown, tidy
 from fedshift.data.tables.reading import RawTable, read_table
 from fedshift.errors import InputError
@@ -63,7 +64,8 @@ def _read_array(path: Path, name: str, or_only: bool = True) -> NDArray[Any]:
             if isinstance(stored, np.ndarray):
                 return stored
             names = stored.files
-            if name in names or (or_only and len(names) == 1):
+            size = sum(entry.file_size for entry in stored.zip.infolist())
+            if size <= MOST_BYTES and (name in names or (or_only and len(names) == 1)):
                 return np.asarray(stored[name if name in names else names[0]])
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
@@ -72,6 +74,8 @@ def _read_array(path: Path, name: str, or_only: bool = True) -> NDArray[Any]:
             f"{path} is damaged, too large, or holds Python objects. "
             "Save arrays of numbers with numpy.save or numpy.savez."
         ) from None
+    if size > MOST_BYTES:
+        raise InputError(f"{path} unpacks to more than {MOST_BYTES >> 30} GB. Use fewer rows.")
     raise InputError(f"{path} needs an array called {shown(name)}, and has {listed(names)}.")
 
 
@@ -79,7 +83,11 @@ def _from_tables(target: RawTable, source: RawTable, label: str, id_column: str 
     label = source.require(label)
     spellings, codes = _read_labels(source, label)
     others = {key(label), key(id_column or "id")}
-    columns = [column for column in source.header if key(column) not in others]
+    columns = [
+        column
+        for column in source.header
+        if key(column) not in others and not np.isnan(source.numbers_and_words(column)[0]).all()
+    ]
     if not columns:
         raise InputError(f"{source.path} has no probabilities. Give it a column for each class.")
     if len(columns) == 1:

@@ -113,7 +113,7 @@ def save(name, columns, separator=","):
 
 def save_tables(names=NAMES, labels=NAMES):
     source = dict(zip(names, SOURCE.T, strict=True)) | {"label": np.array(labels)[LABELS]}
-    save("source.csv", source)
+    save("source.csv", source | {"remarks": ["seen twice"] * len(SOURCE)})
     # The target's columns are found by name, so their order is free.
     target = dict(zip(names[::-1], TARGET.T[::-1], strict=True))
     save("target.csv", target | {"ID": [f"=00{row}" for row in range(len(TARGET))]}, ";")
@@ -187,7 +187,7 @@ def test_corrected_probabilities_are_written_once():
     command = "target.csv --source source.csv --out corrected.csv"
     assert run(command).exit_code == 0
     header, *rows = csv.reader(Path("corrected.csv").read_text().splitlines())
-    assert header == ["ID", "prediction", "p_cat", "p_dog", "p_fox"]
+    assert header == ["ID", "predicted", "p_cat", "p_dog", "p_fox"]
     assert rows[7][:2] == ["'=007", NAMES[EXPECTED.corrected_probs[7].argmax()]]
     probs = np.array([row[2:] for row in rows], float)
     assert probs == pytest.approx(EXPECTED.corrected_probs, abs=1e-6)

@@ -22,7 +22,7 @@ MAX_TEMPERATURE_FACTOR = 30.0
 
 
 def log_softmax(scores: Floats) -> Floats:
-    shifted = scores - scores.max(axis=1, keepdims=True)
+    shifted: Floats = scores - scores.max(axis=1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return shifted
 
@@ -59,8 +59,8 @@ class Calibrator(BaseModel):
     def given_label_counts(self, counts: Ints) -> Self:
         """For a "bcts" fit whose `node_prior` was the held-out rows' own label frequencies.
 
-        Chance in those counts then cancels, so it is taken out of the variance of each bias
-        (as in a case-control study: Prentice and Pyke, 1979).
+        Chance in those counts then cancels, so it is taken out of the variance of each bias,
+        as in a case-control study.
         """
         cancelled = np.diag(np.append(0.0, 1 / (counts + BIAS_SPREAD**-2)))
         return self.model_copy(update={"covariance": (self.covariance - cancelled).tolist()})

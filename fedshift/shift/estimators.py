@@ -98,7 +98,8 @@ def _cpmcn(target: Floats, source: SourceStatistics, reference: Floats | None) -
 def _bbse(joint: Floats, predicted: Floats, rows: float) -> Floats:
     """Invert the confusion matrix (Lipton et al., 2018); where it is singular, shift least."""
     change = np.linalg.lstsq(joint, predicted - joint.sum(axis=1), rcond=1e-10)[0]
-    return np.maximum(1 + change, 0) * joint.sum(axis=0)
+    shares: Floats = np.maximum(1 + change, 0) * joint.sum(axis=0)
+    return shares
 
 
 def _rlls(joint: Floats, predicted: Floats, rows: float) -> Floats:

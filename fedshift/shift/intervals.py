@@ -42,7 +42,7 @@ def _variance(
     inverse = np.linalg.inv(information + np.diag(rows * (1 - score) ** 2 + 1 / rows))
     totals = inverse.sum(axis=1)
     response = inverse - np.outer(totals, totals) / totals.sum()  # The shares still sum to 1.
-    variance = np.diag(response) / rows
+    variance: Floats = np.diag(response) / rows
     if covariance:
         weighted = likelihoods * logits
         mean_logit = weighted @ prior * inverse_mixture
