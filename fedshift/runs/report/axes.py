@@ -51,6 +51,10 @@ def legend(figure: Figure, entries: Mapping[str, Artist], markerscale: float = 1
     names = [label(name, 60) for name in entries]
     columns = 120 // (max(map(len, names)) + 8)
     rows = math.ceil(len(names) / columns)
-    columns = math.ceil(len(names) / rows)
-    place = "outside upper center"
-    figure.legend(entries.values(), names, loc=place, ncols=columns, markerscale=markerscale)
+    figure.legend(
+        entries.values(),
+        names,
+        loc="outside upper center",
+        ncols=math.ceil(len(names) / rows),
+        markerscale=markerscale,
+    )

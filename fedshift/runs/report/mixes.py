@@ -42,6 +42,7 @@ def mixes_plot(results: NodeResults, name: str = "class-mixes", source: str = ""
     if not named:
         nodes.sort(key=lambda node: (np.argmax(node.train_mix), -max(node.train_mix)))
     classes = commonest_classes(results, MOST_CLASSES)
+    names = [results.classes[c] for c in classes]
     mixes = {title: by_class(nodes, field)[:, classes] for field, title in MIXES.items()}
     mixes = {title: mix for title, mix in mixes.items() if not np.isnan(mix).all()}
 
@@ -54,7 +55,6 @@ def mixes_plot(results: NodeResults, name: str = "class-mixes", source: str = ""
             axes.title.set_size(8.5)
             axes.grid(False)
             axes.spines[:].set(visible=True, color=GREY)
-            names = [results.classes[c] for c in classes]
             name_ticks(axes.xaxis, names, 48 // len(mixes), 96 // len(mixes))
             if not len(axes.get_xticks()):
                 axes.set_xlabel(f"{len(classes)} classes")
@@ -63,13 +63,13 @@ def mixes_plot(results: NodeResults, name: str = "class-mixes", source: str = ""
             all_axes[0].set_ylabel(f"{len(nodes)} nodes, by commonest training class")
         bar = figure.colorbar(image, ax=all_axes, pad=0.015, fraction=0.02, aspect=30)
         bar.set_label("Share of rows")
-        bar.outline.set_visible(False)  # type: ignore[operator]
+        bar.outline.set_visible(False)
 
     caption = f"{source}A row for each node, a column for each class; square-root scale."
     if MIXES["estimated_mix"] in mixes:
         caption += " The ratios are what nodes sent for IW-ERM's weights."
     caption += _shown(len(nodes), len(classes), results)
-    return Plot(name, caption, draw, height=min(1.5 + 0.17 * len(nodes), 5.0))
+    return Plot(name, caption, draw, min(1.1 + 0.17 * len(nodes), 4.6) + _slant_height(names))
 
 
 def prevalence_plot(results: NodeResults) -> Plot | None:
@@ -122,8 +122,13 @@ def prevalence_plot(results: NodeResults) -> Plot | None:
     if not few:
         caption += " A panel for each class, with the nodes in order of their estimate."
     caption += _shown(len(nodes), len(classes), results)
-    height = 1.3 + 1.4 * math.ceil(len(titles) / columns)
+    height = 0.9 + 1.4 * math.ceil(len(titles) / columns) + few * _slant_height(ticks)
     return Plot("prevalence", caption, draw, height)
+
+
+def _slant_height(names: Sequence[str]) -> float:
+    """Inches for names that are set at a slant below an axis."""
+    return 0.05 * max(len(label(name)) for name in names)
 
 
 def _shown(nodes: int, classes: int, results: NodeResults) -> str:

@@ -14,6 +14,7 @@ import jinja2
 import matplotlib
 from cycler import cycler
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from fedshift.files import file_stem, write_atomically
 from fedshift.runs.report.table import Bold, Table
@@ -30,6 +31,8 @@ STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedshift",
     "pdf.fonttype": 42,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "figure.constrained_layout.wspace": 0.04,
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -117,8 +120,10 @@ def _save(plot: Plot, folder: Path, kinds: Sequence[str]) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure((WIDTH, plot.height), layout="constrained")
         plot.draw(figure)
+        # Laid out once here; with its engine, savefig would draw the figure twice for each file.
+        ConstrainedLayoutEngine().execute(figure)
+        figure.set_layout_engine(None)
         for kind, file in files.items():
             figure.savefig(file, format=kind, metadata=UNDATED[kind])
-            figure.set_layout_engine("none")
             write_atomically(folder / f"{file_stem(plot.name)}.{kind}", file.getvalue())
     return files["svg"].getvalue()

@@ -52,13 +52,10 @@ class Row:
     """One method or variant on one set of nodes, over its seeds."""
 
     name: str
+    settings: Settings  # of its first run, with the chosen values once that has started
     runs: list[ComparedRun] = field(default_factory=list)
     finished: list[RunFolder] = field(default_factory=list)
     summaries: list[Summary] = field(default_factory=list)
-
-    @property
-    def settings(self) -> Settings:
-        return self.finished[0].settings() if self.finished else self.runs[0].settings
 
 
 @dataclass(frozen=True)
@@ -73,9 +70,12 @@ def read_groups(path: Path, comparison: Comparison) -> list[Group]:
     by_data: dict[tuple[object, ...], dict[str, Row]] = {}
     for run in comparison.runs:
         rows = by_data.setdefault(data_key(run.settings), {})
-        row = rows.setdefault(run.name, Row(run.name))
+        folder = RunFolder(path / run.folder)
+        if run.name not in rows:
+            rows[run.name] = Row(run.name, folder.settings() if folder.started else run.settings)
+        row = rows[run.name]
         row.runs.append(run)
-        if (folder := RunFolder(path / run.folder)).finished:
+        if folder.finished:
             row.finished.append(folder)
             row.summaries.append(folder.summary())
     groups = [list(rows.values()) for rows in by_data.values()]
@@ -170,8 +170,8 @@ def _score_column(rows: Sequence[Row], key: str) -> list[str | None]:
 
 
 def _baseline(row: Row, group: Group) -> Row | None:
-    """The first FedAvg row on the same model."""
-    fedavg = (other for other in group.rows if other.runs[0].settings.method == "fedavg")
+    """The first FedAvg row on the same model that has a result."""
+    fedavg = (other for other in group.rows if other.settings.method == "fedavg" and other.finished)
     first = next((other for other in fedavg if other.settings.model == row.settings.model), None)
     return None if first is row or not row.finished else first
 

@@ -93,7 +93,7 @@ class Table:
         lines = [
             r"\begin{table}[htbp]",
             r"\centering",
-            rf"\caption{{{caption}}}",
+            rf"\caption{{{caption}}}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{columns}}}",
             r"\toprule",
