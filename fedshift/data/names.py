@@ -15,7 +15,7 @@ def tidy(name: str) -> str:
 
 def key(name: str) -> str:
     """The same for all spellings of one name."""
-    return tidy(name).casefold()
+    return unicodedata.normalize("NFKC", tidy(name)).casefold()
 
 
 def natural_order(name: str) -> tuple[float, list[str | tuple[int, str]], str]:

@@ -65,8 +65,8 @@ def _read_arrays(path: Path, suffixes: tuple[str, ...], labelled: bool) -> dict[
 def _features(x: NDArray[Any], source: str) -> NDArray[Any]:
     if x.dtype.kind not in "buif" or x.ndim not in (2, 3, 4) or not x.size:
         raise InputError(
-            f"{source} is {x.dtype} of shape {x.shape}. It needs rows of numbers: (rows, features), "
-            "(rows, height, width), or images with channels first or last."
+            f"{source} is {x.dtype} of shape {x.shape}. It needs rows of numbers: "
+            "(rows, features), (rows, height, width), or images with channels first or last."
         )
     if x[0].size > MOST_VALUES_IN_A_ROW:
         raise InputError(

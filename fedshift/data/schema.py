@@ -49,6 +49,7 @@ class Description(BaseModel):
     unlabelled_rows: Count = 0  # left out of the training rows
     # Of a table:
     file: str = ""
+    windows_encoding: bool = False
     columns: tuple[ColumnSummary, ...] = Field((), max_length=MOST_COLUMNS)
     # Of images, by channel, or of vectors. A site too small for moments tells a rough range.
     shape: tuple[Annotated[int, Field(ge=1)], ...] = ()
@@ -93,6 +94,7 @@ def describe(site: Site) -> Description:
     if isinstance(rows.pool, Table):
         columns = [summarise(column, rows.picked) for column in rows.pool.columns.values()]
         features = {"file": PurePath(rows.pool.path).name, "columns": columns}
+        features["windows_encoding"] = rows.pool.windows_encoding
     else:
         features = {"shape": rows.pool.shape[1:]} | _summarise_array(rows.pool, rows.picked)
     return Description(
@@ -158,6 +160,11 @@ def notes(descriptions: Mapping[str, Description], schema: Schema) -> list[str]:
     found += [note for name, told in summaries.items() if name in used for note in mismatches(told)]
     if lacking := [name for name, site in sites.items() if site.unlabelled_rows]:
         found.append(f"Training rows without a label are left out, at {listed(lacking, 3)}.")
+    if guessed := [name for name, site in sites.items() if site.windows_encoding]:
+        found.append(
+            f"The tables of {listed(guessed, 3)} are not UTF-8, and were read as Windows-1252. "
+            "If names look wrong, save them as CSV in UTF-8."
+        )
     return found
 
 

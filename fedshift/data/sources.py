@@ -74,16 +74,14 @@ def _sites_of_folder(path: Path, settings: Settings) -> list[Site]:
 
 
 def _sites_of_table(path: Path, settings: Settings) -> list[Site]:
-    from fedshift.data.tables.loading import rows_of_sites, training_rows
-    from fedshift.data.tables.reading import read_table
+    from fedshift.data.tables.loading import read_one_table
 
-    raw = read_table(path)
-    rows = training_rows(raw, settings.label, settings.id, settings.site)
+    rows, rows_of_sites = read_one_table(path, settings.label, settings.id, settings.site)
     _check_classes([rows], str(path), settings)
     if settings.site is None:
         return _dealt(*_labelled(rows, path).split(TEST_SHARE, settings.seed, "table"), settings)
     sites = []
-    for name, positions in rows_of_sites(raw, settings.site).items():
+    for name, positions in rows_of_sites.items():
         own = rows.subset(positions)
         labelled = own.subset(np.flatnonzero(own.labels != UNLABELLED))
         train, _ = labelled.split(TEST_SHARE, settings.seed, f"site {key(name)}")
@@ -91,8 +89,8 @@ def _sites_of_table(path: Path, settings: Settings) -> list[Site]:
         test = rows.subset(np.setdiff1d(positions, train.picked, assume_unique=True))
         if not len(train) or not len(test):
             raise InputError(
-                f"{raw.where(positions[0])}: site {shown(name)} has {len(labelled)} labelled rows, "
-                "too few to split. Correct its name or delete its rows, or check --site."
+                f"{path}: site {shown(name)} has too few labelled rows to split, {len(labelled)}. "
+                "Correct its name or delete its rows, or check --site."
             )
         sites.append(_for_validation(Site(name, train, test), settings))
     return sites

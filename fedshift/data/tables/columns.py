@@ -47,6 +47,7 @@ class Table:
     path: str
     columns: dict[str, Column]  # by the key of the name
     lines: Ints  # each row's number in the file
+    windows_encoding: bool
 
     def column(self, name: str) -> Column:
         if key(name) not in self.columns:

@@ -19,7 +19,7 @@ from fedshift.errors import InputError
 
 # The comma comes last, because it loses a tie: it is also a decimal mark.
 SEPARATORS = "\t;|,"
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SAMPLE_ROWS = 200
 SAMPLE_CHARACTERS = 2**19
 
@@ -44,13 +44,7 @@ def check_width(path: Path, columns: int) -> None:
 
 
 def find_layout(path: Path) -> Layout:
-    match = charset_normalizer.from_bytes(
-        path.read_bytes(), cp_isolation=ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise InputError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
-    with path.open(encoding=match.encoding, newline="") as file:
-        start = file.read(SAMPLE_CHARACTERS).lstrip("\ufeff")
+    encoding, start = _start_of(path)
     samples = {separator: _sample(start, separator) for separator in SEPARATORS}
     separator = max(SEPARATORS, key=lambda s: _regularity(samples[s]))
     sample = samples[separator]
@@ -64,8 +58,11 @@ def find_layout(path: Path) -> Layout:
     # A separator may end the header alone, or every row but the header.
     if not any(header[width:]) and not any(any(row[len(header) :]) for row in body):
         header = (header + [""] * width)[:width]
-    mark = evident_mark(cell for row in body for cell in row)
-    return Layout(match.encoding, separator, line, header, mark)
+    cells = {cell for row in body for cell in row}
+    # Without a sign of decimal commas, 1.234 is no thousand.
+    hint_of_commas = separator == ";" or any("," in c and marks_that_fit(c) for c in cells)
+    mark = evident_mark(cells) or (None if hint_of_commas else ".")
+    return Layout(encoding, separator, line, header, mark)
 
 
 def read_cells(path: Path, layout: Layout) -> tuple[list[pa.ChunkedArray], Ints]:
@@ -110,6 +107,22 @@ def read_cells(path: Path, layout: Layout) -> tuple[list[pa.ChunkedArray], Ints]
         raise InputError(f"{path}, row {lines[-1]}: a quotation mark is never closed. Close it.")
     first = int(np.searchsorted(lines, layout.header_line, side="right"))
     return table.slice(first).columns, lines[first:]
+
+
+def _start_of(path: Path) -> tuple[str, str]:
+    """The file's encoding, and its first characters."""
+    # A table is no prose, so the library is to ask only whether the bytes decode.
+    match = charset_normalizer.from_bytes(
+        path.read_bytes(),
+        steps=1,
+        chunk_size=1,
+        threshold=100,
+        cp_isolation=ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None or "\0" in (start := str(match)[:SAMPLE_CHARACTERS]):
+        raise InputError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
+    return match.encoding, start.lstrip("\ufeff")
 
 
 def _sample(start: str, separator: str) -> Sample:

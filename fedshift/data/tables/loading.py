@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from fedshift.arrays import Ints
 from fedshift.data.classes import merge_spellings, read_classes
@@ -18,7 +19,7 @@ from fedshift.errors import InputError
 MOST_SITES = 10_000
 
 
-def training_rows(
+def _training_rows(
     raw: RawTable, label: str | None, id: str | None, site: str | None = None
 ) -> Rows:
     """All rows, labelled or not. Every column that is not named here is a feature."""
@@ -49,7 +50,7 @@ def read_train_and_test(
     train_path: Path, test_path: Path, label: str | None, id: str | None
 ) -> tuple[Rows, Rows]:
     raw = read_table(train_path)
-    train = training_rows(raw, label, id and raw.find(id))
+    train = _training_rows(raw, label, id and raw.find(id))
     assert isinstance(train.pool, Table)
     raw = read_table(test_path)
     kinds: dict[str, Kind] = {}
@@ -61,8 +62,20 @@ def read_train_and_test(
     return train, other_rows(raw, kinds, label, id)
 
 
-def rows_of_sites(raw: RawTable, site: str) -> dict[str, Ints]:
-    """The positions of each site's rows, by the site's name."""
+def read_one_table(
+    path: Path, label: str | None, id: str | None, site: str | None
+) -> tuple[Rows, dict[str, Ints]]:
+    """All rows and, given a `site` column, the positions of each site's rows by its name."""
+    raw = read_table(path)
+    rows = _training_rows(raw, label, id, site)
+    sites = {} if site is None else _rows_of_sites(raw, site)
+    # Arrow would keep the text's memory, twice the file's size, for the rest of the run.
+    del raw
+    pa.default_memory_pool().release_unused()
+    return rows, sites
+
+
+def _rows_of_sites(raw: RawTable, site: str) -> dict[str, Ints]:
     column = raw.require(site)
     # Not `text`: NA may well be a site.
     coded = raw.typed(column).dictionary_encode()
@@ -82,7 +95,8 @@ def rows_of_sites(raw: RawTable, site: str) -> dict[str, Ints]:
 
 
 def _table(raw: RawTable, columns: Iterable[Column]) -> Table:
-    return Table(str(raw.path), {key(column.name): column for column in columns}, raw.lines)
+    by_key = {key(column.name): column for column in columns}
+    return Table(str(raw.path), by_key, raw.lines, raw.encoding == "cp1252")
 
 
 def _labels(raw: RawTable, column: str) -> tuple[Ints, tuple[str, ...]]:

@@ -32,7 +32,7 @@ def marks_that_fit(cell: str) -> set[str]:
 
 def evident_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark, if some cells can be read with it alone and none with the other alone."""
-    evident = {fits.pop() for fits in map(marks_that_fit, set(cells)) if len(fits) == 1}
+    evident = {fits.pop() for fits in map(marks_that_fit, cells) if len(fits) == 1}
     return evident.pop() if len(evident) == 1 else None
 
 
@@ -41,7 +41,7 @@ def read_numbers(cells: pa.Array, mark: str | None) -> tuple[Floats, int | None]
 
     `mark` is the file's decimal mark. It settles 1,234 where the column's own cells do not.
     """
-    if mark != "," or not pc.any(pc.match_substring(cells, ".")).as_py():
+    if mark == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
         plain = pc.replace_substring(cells, ",", ".") if mark == "," else cells
         with contextlib.suppress(pa.ArrowInvalid):
             plain[:100].cast(pa.float64())  # A cast that fails is slow, so words fail here.

@@ -27,7 +27,8 @@ class RawTable:
     path: Path
     cells: dict[str, pa.ChunkedArray]  # as typed in a CSV file, and of any type from Parquet
     lines: Ints  # each row's number in the file, as a spreadsheet shows it
-    decimal_mark: str | None
+    decimal_mark: str | None = "."  # None if the file does not show which it is
+    encoding: str = "utf_8"
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -70,9 +71,9 @@ class RawTable:
     def numbers_and_words(self, column: str) -> tuple[Floats, pa.Array]:
         """A column's finite numbers, NaN elsewhere; and its other cells, null elsewhere."""
         cells = self.cells[column]
-        if pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
-            if not pc.any(pc.is_inf(cells)).as_py():
-                return as_floats(cells.combine_chunks()), pa.nulls(len(self), pa.large_string())
+        numeric = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
+        if numeric and not pc.any(pc.is_inf(cells)).as_py():
+            return as_floats(cells.combine_chunks()), pa.nulls(len(self), pa.large_string())
         text = self.text(column)
         values, unsure = read_numbers(text, self.decimal_mark)
         if unsure is not None:
@@ -104,10 +105,12 @@ def read_table(path: Path) -> RawTable:
             raise InputError(f"{path} is over the limit of {MOST_BYTES >> 30} GB. Use fewer rows.")
         if path.suffix.lower() in (".parquet", ".pq"):
             header, columns = _read_parquet(path)
-            return _named(path, header, columns, np.arange(len(columns[0])) + 1, None)
+            lines = np.arange(len(columns[0])) + 1
+            return RawTable(path, _named(path, header, columns), lines)
         layout = find_layout(path)
         columns, lines = _without_empty_rows(*read_cells(path, layout))
-        return _named(path, layout.header, columns, lines, layout.decimal_mark)
+        cells = _named(path, layout.header, columns)
+        return RawTable(path, cells, lines, layout.decimal_mark, layout.encoding)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
 
@@ -142,14 +145,13 @@ def _without_empty_rows(
 
 
 def _named(
-    path: Path, header: list[str], columns: list[pa.ChunkedArray], lines: Ints, mark: str | None
-) -> RawTable:
-    if not len(lines):
+    path: Path, header: list[str], columns: list[pa.ChunkedArray]
+) -> dict[str, pa.ChunkedArray]:
+    if not len(columns[0]):
         raise InputError(f"{path} is empty below its header. It needs at least one row.")
     seen: set[str] = set()
     for name in filter(key, header):
         if key(name) in seen:
             raise InputError(f"{path} has two columns called {shown(name)}. Rename one.")
         seen.add(key(name))
-    cells = {tidy(name): cells for name, cells in zip(header, columns, strict=True) if key(name)}
-    return RawTable(path, cells, lines, mark)
+    return {tidy(name): cells for name, cells in zip(header, columns, strict=True) if key(name)}
