@@ -36,7 +36,8 @@ def file_stem(name: str) -> str:
 
 def spreadsheet_text(text: str) -> str:
     """`text` with an apostrophe in front if a spreadsheet would run it as a formula."""
-    return f"'{text}" if text.lstrip(" ").startswith(FORMULA_STARTS) else text
+    formula = text.lstrip(" ").startswith(FORMULA_STARTS) and not re.fullmatch(r"-[0-9]+", text)
+    return f"'{text}" if formula else text
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:

@@ -65,12 +65,14 @@ class Settings(BaseModel):
         "estimate", "What OLSA pulls toward: the node's own estimate, or uniform as published."
     )
     olsa_steps: int = option(30, "OLSA's steps at each node.", ge=1)
-    olsa_lr: float = option(1e-4, "OLSA's Adam learning rate.", gt=0)
+    olsa_lr: float = option(1e-5, "OLSA's Adam learning rate.", gt=0)
     olsa_gamma: float = option(1.0, "γ of OLSA's loss.", gt=0)
     olsa_lambda: float = option(10.0, "λ, the strength of OLSA's pull.", ge=0)
     olsa_beta: float = option(0.1, "β, the weight of OLSA's unlabelled term.", ge=0)
 
-    model: str | None = option(None, "mlp, mlp-bn, lenet, cnn, cnn-bn, resnet18, module:function.")
+    model: str | None = option(
+        None, "mlp, lenet or cnn, each also with -bn for batch norm; resnet18; or module:function."
+    )
     augment: Augment | None = option(None, "Random shifts and flips of training images.")
     nodes: int = option(5, "Nodes that a scenario deals rows to.", ge=1, le=100_000)
     nodes_per_round: int = option(10, "Nodes that train in a round; all, if fewer.", ge=1)

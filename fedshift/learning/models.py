@@ -44,13 +44,15 @@ def mlp(shape: Shape, classes: int, batch_norm: bool = False) -> nn.Module:
     )
 
 
-def lenet(shape: Shape, classes: int) -> nn.Module:
+def lenet(shape: Shape, classes: int, batch_norm: bool = False) -> nn.Module:
     channels, height, width = _image_shape(shape, "lenet", smallest=12)
     return nn.Sequential(
         nn.Conv2d(channels, 6, 5, padding=2),
+        *([nn.BatchNorm2d(6)] if batch_norm else []),
         nn.Tanh(),
         nn.AvgPool2d(2),
         nn.Conv2d(6, 16, 5),
+        *([nn.BatchNorm2d(16)] if batch_norm else []),
         nn.Tanh(),
         nn.AvgPool2d(2),
         nn.Flatten(),
@@ -101,6 +103,7 @@ MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "mlp": mlp,
     "mlp-bn": partial(mlp, batch_norm=True),
     "lenet": lenet,
+    "lenet-bn": partial(lenet, batch_norm=True),
     "cnn": cnn,
     "cnn-bn": partial(cnn, batch_norm=True),
     "resnet18": resnet18,

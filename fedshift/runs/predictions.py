@@ -1,6 +1,5 @@
 """The file of predictions: a row for each input row, in the input's order."""
 
-import re
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -20,10 +19,12 @@ def predictions_csv(
     if rows.pool_ids is None:
         ids = pa.array(rows.picked + 1)
     else:
-        ids = pa.array(map(_cell, rows.pool_ids[rows.picked].tolist()), pa.large_string())
+        ids = pa.array(
+            map(spreadsheet_text, rows.pool_ids[rows.picked].tolist()), pa.large_string()
+        )
     best = (plain if adapted is None else adapted).argmax(axis=1)
-    header = [_cell(rows.id_name), "predicted"]
-    columns = [ids, pa.array(map(_cell, classes)).take(best)]
+    header = [spreadsheet_text(rows.id_name), "predicted"]
+    columns = [ids, pa.array(map(spreadsheet_text, classes)).take(best)]
     for kind, probabilities in (("plain", plain), ("adapted", adapted)):
         if probabilities is not None:
             header += [f"{kind}:{name}" for name in classes]
@@ -31,8 +32,3 @@ def predictions_csv(
     sink = pa.BufferOutputStream()
     pyarrow.csv.write_csv(pa.table(columns, names=header), sink)
     return bytes(sink.getvalue())
-
-
-def _cell(text: str) -> str:
-    """A spreadsheet reads a class such as -1 as the number it is, so that needs no apostrophe."""
-    return text if text[:1] == "-" and re.fullmatch(r"-[0-9]+", text) else spreadsheet_text(text)

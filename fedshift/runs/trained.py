@@ -14,7 +14,6 @@ from fedshift.runs.card import ModelCard
 from fedshift.runs.checkpoint import read_arrays, under
 from fedshift.runs.folder import MODEL, MODEL_CARD, NODES, RunFolder, read_record
 from fedshift.runs.store import site_model_path
-from fedshift.seeds import generator
 from fedshift.settings import suggestion
 from fedshift.shift.em import correct, maximise_likelihood
 from fedshift.shift.intervals import prior_interval
@@ -78,7 +77,7 @@ class TrainedModel:
     def predict(self, features: Features, logits: Floats | None = None) -> Prediction:
         logits = self.logits(features) if logits is None else logits
         calibrator, prevalence = self.card.calibrator, self.prevalence(logits)
-        low, high = prior_interval(logits, calibrator, generator(self.card.seed, "interval"))
+        low, high = prior_interval(logits, calibrator)
         adapted = self.corrected(logits, prevalence)
         if "held" in self.own:
             self.model.load(self.model.pack(under("olsa", self.own)))

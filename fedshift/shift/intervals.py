@@ -9,13 +9,10 @@ from fedshift.shift.em import maximise_likelihood, weighted_gram
 Z_95 = 1.959964
 
 
-def prior_interval(
-    target_logits: Floats, calibrator: Calibrator, rng: np.random.Generator | None = None
-) -> tuple[Floats, Floats]:
+def prior_interval(target_logits: Floats, calibrator: Calibrator) -> tuple[Floats, Floats]:
     """Each class's lower and upper bound, around the maximum-likelihood prior.
 
-    They cover the sampling of the target rows and the uncertainty of the calibrator. They are in
-    closed form, so `rng` is not drawn from.
+    They cover the sampling of the target rows and the uncertainty of the calibrator.
     """
     probs = calibrator.probs(target_logits)
     prior = maximise_likelihood(probs, np.full(probs.shape[1], 1 / probs.shape[1]))
