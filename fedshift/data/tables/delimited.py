@@ -38,7 +38,7 @@ class Layout:
 def check_width(path: Path, columns: int) -> None:
     if columns > MOST_COLUMNS:
         raise InputError(
-            f"{path} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. "
+            f"{path} has more than the limit of {MOST_COLUMNS:,} columns. "
             "Remove some, or save the numbers as .npz."
         )
 

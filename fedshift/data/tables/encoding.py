@@ -139,8 +139,14 @@ def check_column(column: ColumnSummary, encoding: ColumnEncoding, file: str, oth
 
 
 def mismatches(told: Mapping[str, ColumnSummary]) -> Iterator[str]:
-    """A warning if a site seems to spell a column's categories in its own way, as M for male."""
+    """Warnings of words among numbers, and of a site with spellings of its own, as M for male."""
     sites_with = Counter(category for column in told.values() for category in column.categories)
+    if any(map(NUMBER.fullmatch, sites_with.keys() - {"0", "1"})):
+        file, column = next((file, column) for file, column in told.items() if column.categories)
+        yield (
+            f"Column {shown(column.name)} is read as categories, because {file} has words among "
+            "its numbers. If the words stand for blanks, delete them."
+        )
     alone = [
         file
         for file, column in told.items()
@@ -170,8 +176,9 @@ def encode_table(table: Table, rows: Ints, encodings: Sequence[ColumnEncoding]) 
             # This message may reach the server, so it does not quote the cell.
             for row in column.stray_words(rows)[:1]:
                 raise InputError(
-                    f"{table.path}, row {table.lines[row]}: column {shown(column.name)} holds "
-                    "text here and numbers at other sites. Correct it, or leave it blank."
+                    f"{table.path}, row {table.lines[row]}: column {shown(column.name)} holds a "
+                    "word here, and numbers or true and false in the training rows. Correct it, "
+                    "or leave it blank."
                 )
             standard = (numbers.astype(np.float64) - encoding.mean) / encoding.scale
             inputs[:, 0] = np.where(blank, 0, standard.clip(-FURTHEST, FURTHEST))

@@ -99,7 +99,7 @@ def _word_counts(column: Column) -> dict[str, int]:
 def _kind(raw: RawTable, column: Column, exact: Floats) -> Kind:
     numbers = exact[~np.isnan(exact)]
     counts = _word_counts(column)
-    if not counts or (column.numbers is not None and counts.keys() <= set(NO_NUMBER)):
+    if counts.keys() <= set(NO_NUMBER):
         return "identifiers" if _are_serial_numbers(numbers) else "numbers"
     in_words, distinct_numbers = sum(counts.values()), len(np.unique(numbers))
     filled = in_words + len(numbers)
@@ -114,7 +114,7 @@ def _kind(raw: RawTable, column: Column, exact: Floats) -> Kind:
     distinct = distinct_numbers + len(counts) + counts.get(OTHER_WORD, 0)
     if sum(map(len, counts)) > LONGEST_USUAL_CATEGORY * len(counts):
         return "free text"
-    if distinct > max(10, len(raw) / 5) or (distinct > 10 and distinct > filled / 2):
+    if distinct > max(10, filled / 5):
         return "free text" if 2 * sum(" " in w for w in counts) > len(counts) else "identifiers"
     return "categories"
 

@@ -55,10 +55,13 @@ def read_train_and_test(
     raw = read_table(test_path)
     kinds: dict[str, Kind] = {}
     for column in train.pool.columns.values():
-        blank = column.codes is None and np.isnan(column.numbers_at(train.picked)).all()
-        if column.kind not in WITHHELD or (not blank and raw.find(column.name)):
-            # Whether a blank column holds numbers is for the other sites to say.
-            kinds[column.name] = "categories" if blank else column.kind
+        numbers = column.numbers_at(train.picked)
+        # Blanks, or yes and no, may be categories once the other sites have had their say.
+        unsettled = (np.isnan(numbers) | (numbers == 0) | (numbers == 1)).all()
+        if column.kind not in WITHHELD:
+            kinds[column.name] = "categories" if unsettled else column.kind
+        elif raw.find(column.name) and (column.codes is not None or column.numbers is not None):
+            kinds[column.name] = column.kind  # The other sites may outvote this one.
     return train, other_rows(raw, kinds, label, id)
 
 

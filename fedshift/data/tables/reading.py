@@ -1,6 +1,7 @@
 """A CSV, TSV or Parquet file as named columns, with messages that name the file and the row."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +40,11 @@ class RawTable:
 
     def find(self, name: str) -> str | None:
         """The header's spelling of `name`, whatever its letter case and spaces."""
-        wanted = key(name)
-        return next((column for column in self.cells if key(column) == wanted), None)
+        return self._by_key.get(key(name))
+
+    @cached_property
+    def _by_key(self) -> dict[str, str]:
+        return {key(column): column for column in self.cells}
 
     def require(self, name: str) -> str:
         if (column := self.find(name)) is None:
