@@ -103,6 +103,16 @@ def test_private_cells_never_leave_a_site(tmp_path):
     assert used == ["cost", "diet", "smoker", "temperature", "ward"]
 
 
+def test_many_codes_are_identifiers_unless_they_repeat_like_categories(tmp_path):
+    def table(codes):
+        return write(tmp_path / "t.csv", one_column([f"k{row % codes}" for row in range(60_000)]))
+
+    with pytest.raises(InputError, match="'x' is left out: it seems to hold identifiers"):
+        joined(table(30_000), id=None)
+    with pytest.raises(InputError, match="limit of 1,000 categories"):
+        joined(table(10_000), id=None)
+
+
 def test_a_tiny_site_tells_no_values_and_is_still_encoded(tmp_path):
     (_, b), told, schema = joined(write_sites(tmp_path, a=patients(), b=patients(1, seed=1)))
     assert not any(column.moments or column.categories for column in told["b"].columns)

@@ -50,7 +50,7 @@ class Description(BaseModel):
     # Of a table:
     file: str = ""
     windows_encoding: bool = False
-    columns: tuple[ColumnSummary, ...] = Field((), max_length=MOST_COLUMNS)
+    columns: tuple[ColumnSummary, ...] = Field(default=(), max_length=MOST_COLUMNS)
     # Of images, by channel, or of vectors. A site too small for moments tells a rough range.
     shape: tuple[Annotated[int, Field(ge=1)], ...] = ()
     mean: list[Mean] | None = None

@@ -33,7 +33,7 @@ class ColumnSummary(BaseModel):
     kind: Kind
     filled: Count = 0  # rows that are not blank
     moments: tuple[Mean, Variance] | None = None
-    categories: tuple[Name, ...] = Field((), max_length=2 * MOST_CATEGORIES)
+    categories: tuple[Name, ...] = Field(default=(), max_length=2 * MOST_CATEGORIES)
 
 
 class ColumnEncoding(BaseModel):
@@ -173,7 +173,6 @@ def encode_table(table: Table, rows: Ints, encodings: Sequence[ColumnEncoding]) 
             marked = np.flatnonzero(positions >= 0)
             inputs[marked, positions[marked]] = 1
         else:
-            # This message may reach the server, so it does not quote the cell.
             for row in column.stray_words(rows)[:1]:
                 raise InputError(
                     f"{table.path}, row {table.lines[row]}: column {shown(column.name)} holds a "

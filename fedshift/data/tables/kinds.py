@@ -111,7 +111,9 @@ def _kind(raw: RawTable, column: Column, exact: Floats) -> Kind:
         _refuse_words(raw, column)
     if 2 * sum(bool(DATE.fullmatch(word)) for word in counts) > len(counts):
         return "dates"
-    distinct = distinct_numbers + len(counts) + counts.get(OTHER_WORD, 0)
+    distinct = distinct_numbers + len(counts)
+    if OTHER_WORD in counts:
+        distinct = len(raw.text(column.name).unique())
     if sum(map(len, counts)) > LONGEST_USUAL_CATEGORY * len(counts):
         return "free text"
     if distinct > max(10, filled / 5):

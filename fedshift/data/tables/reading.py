@@ -156,6 +156,9 @@ def _named(
     seen: set[str] = set()
     for name in filter(key, header):
         if key(name) in seen:
-            raise InputError(f"{path} has two columns called {shown(name)}. Rename one.")
+            raise InputError(
+                f"{path} has two columns called {shown(name)}. Give it a header in which each "
+                "column has its own name."
+            )
         seen.add(key(name))
     return {tidy(name): cells for name, cells in zip(header, columns, strict=True) if key(name)}
