@@ -121,7 +121,9 @@ def _start_of(path: Path) -> tuple[str, str]:
         preemptive_behaviour=False,
     ).best()
     if match is None or "\0" in (start := str(match)[:SAMPLE_CHARACTERS]):
-        raise InputError(f"{path} is not text in a known encoding. Save it as CSV in UTF-8.")
+        raise InputError(
+            f"{path} is not text in a known encoding, or has NUL bytes. Save it as CSV in UTF-8."
+        )
     return match.encoding, start.lstrip("\ufeff")
 
 
