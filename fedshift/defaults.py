@@ -36,7 +36,7 @@ def resolve(settings: Settings, shape: tuple[int, ...], nodes: int, rows: int) -
         "momentum": 0.9,
         "weight_decay": 5e-4,
         "server_lr": 1e-3 if settings.server_optimizer == "adam" else 1.0,
-        "predictor_steps": min(600, max(50, round(rows / nodes * settings.predictor_share / 4))),
+        "predictor_steps": min(300, max(100, round(rows / nodes / 4))),
     }
     if pictures:
         chosen["augment"] = "shift-flip" if settings.dataset in MIRROR_SYMMETRIC else "shift"

@@ -26,6 +26,7 @@ from fedshift_client.node import Node
 from fedshift_client.training import check_loss, method_for
 
 PREDICTOR_RATE = 1e-3
+PREDICTOR_DROPOUT = 0.5  # a predictor that learns its few rare rows by heart misreads new ones
 
 
 def load_received(node: Node, content: RecordDict) -> None:
@@ -95,6 +96,8 @@ def _with_local_predictor(node: Node) -> tuple[Floats, Floats]:
     predictor = fresh_model(
         settings.predictor_model, node.schema.shape, node.classes, settings.seed, node.model.device
     )
+    for layer in predictor.dropouts.values():
+        layer.rate = PREDICTOR_DROPOUT
     recipe = Recipe(
         steps=settings.predictor_steps or 1,
         batch_size=settings.batch_size,

@@ -5,7 +5,7 @@ import numpy as np
 from fedshift.arrays import Floats, Ints
 
 # As a share of 1/C. Without a floor, one bad estimate would remove a class from the model.
-FLOOR = 0.02
+FLOOR = 0.05
 
 
 def floored(prior: Floats) -> Floats:
