@@ -51,7 +51,7 @@ def resolve(settings: Settings, shape: tuple[int, ...], nodes: int, rows: int) -
         values["momentum"] = 0.0  # its control variates assume plain SGD
     values.setdefault("eval_every", -(-values["rounds"] // 10))
     values.setdefault("predictor_rounds", max(values["rounds"] // 3, 1))
-    resolved = Settings(**values)
+    resolved = Settings.model_validate(values)
     _check(resolved, shape)
     return resolved
 

@@ -75,7 +75,7 @@ def estimate(
         click.echo(f"Warning: {warning.message}", err=True)
 
     if out:
-        header = [*scores.target_ids, "predicted", *(f"p_{name}" for name in scores.classes)]
+        header = [*scores.target_ids, "predicted", *(f"adapted:{name}" for name in scores.classes)]
         predictions = [scores.classes[place] for place in result.corrected_probs.argmax(axis=1)]
         probs = result.corrected_probs.T.round(6).tolist()
         rows = zip(*scores.target_ids.values(), predictions, *probs, strict=True)

@@ -34,6 +34,11 @@ def file_stem(name: str) -> str:
     return f"{plain or 'site'}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
+def printable(text: str) -> str:
+    """`text` on one line, without the control characters that a terminal would obey."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 def spreadsheet_text(text: str) -> str:
     """`text` with an apostrophe in front if a spreadsheet would run it as a formula."""
     formula = text.lstrip(" ").startswith(FORMULA_STARTS) and not re.fullmatch(r"-[0-9]+", text)

@@ -187,7 +187,7 @@ def test_corrected_probabilities_are_written_once():
     command = "target.csv --source source.csv --out corrected.csv"
     assert run(command).exit_code == 0
     header, *rows = csv.reader(Path("corrected.csv").read_text().splitlines())
-    assert header == ["ID", "predicted", "p_cat", "p_dog", "p_fox"]
+    assert header == ["ID", "predicted", "adapted:cat", "adapted:dog", "adapted:fox"]
     assert rows[7][:2] == ["'=007", NAMES[EXPECTED.corrected_probs[7].argmax()]]
     probs = np.array([row[2:] for row in rows], float)
     assert probs == pytest.approx(EXPECTED.corrected_probs, abs=1e-6)

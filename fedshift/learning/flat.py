@@ -62,7 +62,7 @@ class FlatModel:
     def split(self, vector: Tensor) -> list[Tensor]:
         """Views in each array's shape, of a whole vector or its trainable part, or of a stack."""
         count = len(self.parameters) if vector.shape[-1] == self.trainable_size else None
-        pieces = vector.split(self._sizes[:count], dim=-1)
+        pieces = torch.split(vector, self._sizes[:count], dim=-1)
         return [
             piece.view((*vector.shape[:-1], *tensor.shape))
             for piece, tensor in zip(pieces, self.tensors.values(), strict=False)
@@ -115,7 +115,7 @@ class FlatModel:
         rows = torch.as_tensor(features, device=self.device)
         # Chunks whose activations fit a CPU's cache are faster than one large batch.
         values = VALUES_PER_CHUNK * (1 if self.device.type == "cpu" else 16)
-        chunks = rows.split(max(values // rows.shape[1:].numel(), 1))
+        chunks = torch.split(rows, max(values // rows.shape[1:].numel(), 1))
         outputs = torch.cat([self.module(self.arrange(chunk)) for chunk in chunks])
         return outputs.double().cpu().numpy()
 

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 from rich.text import Text
 
+from fedshift.files import printable
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.records import Event, NodeResults, RoundRecord
 
@@ -40,11 +41,11 @@ def watch() -> Iterator[Callable[[Event], None]]:
 
     def show(event: Event) -> None:
         if event.kind == "stage":
-            console.print(_printable(event.text))
-            progress.update(task, description=_printable(event.text))
+            console.print(printable(event.text))
+            progress.update(task, description=printable(event.text))
         elif event.kind == "warning":
             errors = console if console.is_terminal else _console(stderr=True)
-            errors.print(f"Warning: {_printable(event.text)}", style="yellow")
+            errors.print(f"Warning: {printable(event.text)}", style="yellow")
         elif event.record and event.rounds:
             record, line = event.record, _round_line(event.record, event.rounds)
             progress.update(task, description=line, completed=record.round, total=event.rounds + 1)
@@ -68,13 +69,13 @@ def show_result(folder: RunFolder) -> None:
     if unscored := [node.node for node in results.nodes if node.accuracy is None]:
         where = "any node" if len(unscored) == len(results.nodes) else ", ".join(unscored[:10])
         console.print(
-            _printable(
+            printable(
                 f"No test labels at {where}, so accuracy and prior error cannot be scored there."
             )
         )
     if summary.dropped:
         missed = ", ".join(f"{name} ({count})" for name, count in summary.dropped.items())
-        console.print(_printable(f"Replies missed or refused: {missed}"))
+        console.print(printable(f"Replies missed or refused: {missed}"))
     console.print()
     console.print(_mix_table(results), soft_wrap=False)
     console.print(f"\nDone in {summary.seconds:.0f} s. Run folder: {folder.path}")
@@ -94,7 +95,7 @@ def _mix_table(results: NodeResults) -> Table:
             table.add_column(title, justify="right")
             columns.append(np.mean(mixes, axis=0))
     for position, name in enumerate(results.classes[:MOST_CLASSES_SHOWN]):
-        table.add_row(Text(_printable(name)), *(f"{column[position]:.3f}" for column in columns))
+        table.add_row(Text(printable(name)), *(f"{column[position]:.3f}" for column in columns))
     if len(results.classes) > MOST_CLASSES_SHOWN:
         table.add_row("(all in nodes.csv)")
     return table
@@ -107,7 +108,3 @@ def _round_line(record: RoundRecord, rounds: int) -> str:
 
 def _console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -15,6 +15,7 @@ from fedshift.runs.checkpoint import read_arrays, under
 from fedshift.runs.folder import MODEL, MODEL_CARD, NODES, RunFolder, read_record
 from fedshift.runs.store import site_model_path
 from fedshift.settings import suggestion
+from fedshift.shift.calibration import log_softmax
 from fedshift.shift.em import correct, maximise_likelihood
 from fedshift.shift.intervals import prior_interval
 from fedshift.shift.weights import floored
@@ -30,8 +31,7 @@ class Prediction:
 
 
 def softmax(logits: Floats) -> Floats:
-    powers: Floats = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return powers / powers.sum(axis=1, keepdims=True)
+    return np.exp(log_softmax(logits))
 
 
 def uniform(classes: int) -> Floats:

@@ -1,18 +1,21 @@
-"""Before training: refuse a run that cannot work, and warn of one that will work badly."""
+"""Refusing a run that cannot work, and warning of one that works badly."""
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fedshift.arrays import Ints, Weights
+from fedshift.data.names import listed
 from fedshift.errors import InputError
 from fedshift.layout import Layout
+from fedshift.runs.records import NodeResult
 from fedshift.settings import Settings
 
 TINY_NODE = 30
+WIDE_INTERVAL = 0.5
 ROWS_A_CLASS_FOR_A_PREDICTOR = 10
 # A node's state is copied on its way to a worker, and back.
 COPIES_IN_FLIGHT = 5
@@ -25,8 +28,8 @@ def warnings(settings: Settings, counts: Ints, classes: tuple[str, ...]) -> Iter
             f"The nodes are tiny: half of them train on {typical} rows or fewer. Expect noisy "
             "results; use fewer nodes or more data."
         )
-    if unheld := [name for name, held in zip(classes, counts.any(axis=0), strict=True) if not held]:
-        yield f"No node trains on {', '.join(unheld[:10])}, so the model cannot learn it."
+    if unheld := [classes[label] for label in np.flatnonzero(counts.sum(axis=0) == 0)]:
+        yield f"No node trains on {listed(unheld)}, so the model cannot learn it."
     local = settings.predictor == "local" and settings.estimator != "oracle"
     if settings.method == "iw-erm" and local:
         lacking = int((counts == 0).any(axis=1).sum())
@@ -41,6 +44,22 @@ def warnings(settings: Settings, counts: Ints, classes: tuple[str, ...]) -> Iter
                 f"{scarce} of {nodes} nodes have fewer than {ROWS_A_CLASS_FOR_A_PREDICTOR} rows of "
                 "some class, too few for a good local predictor. Try --predictor shared."
             )
+
+
+def wide_intervals(nodes: Sequence[NodeResult]) -> Iterator[str]:
+    vague = [
+        node.node
+        for node in nodes
+        if node.prevalence_low
+        and node.prevalence_high
+        and np.subtract(node.prevalence_high, node.prevalence_low).max() > WIDE_INTERVAL
+    ]
+    if vague:
+        yield (
+            f"The class mix is poorly determined at {listed(vague)}: an interval is wider than "
+            f"{WIDE_INTERVAL}. There are too few rows, or the model confuses some classes, so "
+            "adapted predictions may be worse than plain ones."
+        )
 
 
 def check_model(settings: Settings, layout: Layout) -> None:

@@ -12,6 +12,7 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from fedshift import protocol
+from fedshift.arrays import Weights
 from fedshift.defaults import resolve, uses_shared_predictor
 from fedshift.errors import FedshiftError, RunError
 from fedshift.protocol import Config, FinishRequest, Plan, RatioRequest
@@ -188,6 +189,8 @@ class Coordinator:
         nodes: list[NodeResult] = queries.results(
             FinishRequest(calibrator=calibrator, trained_prior=trained_prior.tolist())
         )
+        for warning in checks.wide_intervals(nodes):
+            self.federation.warn(warning)
         self._update_ledger()
         for node in nodes:
             node.estimated_mix = self.ledger.test_priors.get(node.node)
@@ -226,7 +229,7 @@ class Coordinator:
 
     def _checkpoint(self) -> None:
         self._update_ledger()
-        state = {}
+        state: Weights = {}
         for part, arrays in self.strategy._state().items():
             state |= prefixed(part, arrays)
         checkpoint = Checkpoint(self.ledger, protocol.to_weights(self.arrays), state)

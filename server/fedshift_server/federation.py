@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from fedshift.arrays import Ints
 from fedshift.errors import FedshiftError, RunError
+from fedshift.files import printable
 from fedshift.protocol import ERROR_CODES, Config, MergedReply
 
 Reply = TypeVar("Reply")
@@ -180,5 +181,5 @@ def _size(content: RecordDict) -> int:
 
 
 def _sentence(error: Exception) -> str:
-    text = "".join(c if c.isprintable() else " " for c in str(error)[:LONGEST_REASON])
+    text = printable(str(error)[:LONGEST_REASON])
     return f"{text.strip().rstrip('.')}."

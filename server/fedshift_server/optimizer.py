@@ -41,5 +41,6 @@ class Optimizer:
         square = BETA2 * self.state.get(f"square/{name}", 0.0) + (1 - BETA2) * gradient**2
         self.state |= {f"mean/{name}": np.asarray(mean), f"square/{name}": np.asarray(square)}
         steps = self.state["steps"].item()
-        direction: Floats = mean / (1 - BETA1**steps)
-        return direction / (np.sqrt(square / (1 - BETA2**steps)) + EPSILON)
+        spread = np.sqrt(square / (1 - BETA2**steps))
+        direction: Floats = mean / (1 - BETA1**steps) / (spread + EPSILON)
+        return direction

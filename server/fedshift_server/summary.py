@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean, median
+from typing import Any
 
 import numpy as np
 
@@ -18,12 +19,13 @@ def summarise(
 ) -> Summary:
     ratios = [(n.estimated_mix, n.true_mix) for n in nodes if n.estimated_mix and n.true_mix]
     prevalences = [(n.prevalence, n.true_mix) for n in nodes if n.prevalence and n.true_mix]
+    means: dict[str, Any] = {key: _mean(getattr(node, key) for node in nodes) for key in MEANS}
     return Summary(
         method=settings.method,
         nodes=len(ledger.label_counts),
         rounds=ledger.round,
         seed=settings.seed,
-        **{key: _mean(getattr(node, key) for node in nodes) for key in MEANS},
+        **means,
         worst_node_accuracy=min(
             (n.accuracy for n in nodes if n.accuracy is not None), default=None
         ),

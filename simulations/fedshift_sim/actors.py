@@ -22,7 +22,7 @@ class ActorPool:
         self._remote: Any = ray.remote(Worker).options(
             num_cpus=placement.cpus, num_gpus=placement.gpus, scheduling_strategy="SPREAD"
         )
-        self.actors = [self._remote.remote() for _ in range(self.size)]
+        self.actors: list[Any] = [self._remote.remote() for _ in range(self.size)]
         self._sites: Any = None
         self._loading: list[Any] = []
 

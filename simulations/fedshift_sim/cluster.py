@@ -46,7 +46,7 @@ def place(settings: Settings, nodes: int, cpus: float, gpus: float) -> Placement
 
 def resources(settings: Settings) -> tuple[float, float]:
     """The cluster's CPUs, and the GPUs that can be used."""
-    total = ray.cluster_resources()
+    total = ray.cluster_resources()  # type: ignore[no-untyped-call]
     gpus = total.get("GPU", 0)
     if gpus and not settings.ray_address:
         import torch

@@ -130,7 +130,7 @@ def share_out(messages: Sequence[Message], workers: int) -> dict[int, list[Messa
     """Equal shares. A node stays with the worker that has its rows encoded, where there is room."""
     room = -(-len(messages) // workers)
     shares: list[list[Message]] = [[] for _ in range(workers)]
-    displaced = []
+    displaced: list[Message] = []
     for message in messages:
         home = shares[message.metadata.dst_node_id % workers]
         (home if len(home) < room else displaced).append(message)

@@ -10,7 +10,7 @@ from matplotlib.axis import Axis, XAxis
 from matplotlib.figure import Figure
 
 from fedshift.arrays import Ints
-from fedshift.runs.report.table import printable
+from fedshift.files import printable
 
 LONGEST_LABEL = 26
 

@@ -11,7 +11,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from fedshift.files import write_atomically
+from fedshift.files import printable, write_atomically
 
 BLANK = "–"
 MARKDOWN_SPECIAL = re.compile(r"[\\`*_<>|&~$#]|\](?=[(\[])")
@@ -112,11 +112,6 @@ def write_tables(folder: Path, tables: Sequence[Table]) -> None:
     write_atomically(folder / "results.md", "\n".join(table.markdown() for table in tables))
     latex = ["% Needs \\usepackage{booktabs,graphicx}.\n", *(table.latex() for table in tables)]
     write_atomically(folder / "results.tex", "\n".join(latex))
-
-
-def printable(text: str) -> str:
-    """`text` on one line, without the control characters that a terminal would obey."""
-    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def score(value: float | None) -> str | None:
