@@ -43,12 +43,15 @@ def test_steps_equal_pytorchs_optimisers(adam):
     job = Job(rows(0), 1, model.read().clone())
     kind, extra = (torch.optim.Adam, {}) if adam else (torch.optim.SGD, {"momentum": 0.9})
     optimiser = kind(reference.parameters(), lr=recipe.lr, weight_decay=0.01, **extra)
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, recipe.steps)
     for drawn in job.draw(model, recipe):
         optimiser.zero_grad()
         picked = drawn[batches.ROW]
         labels = torch.from_numpy(job.data.labels[picked])
         torch.nn.functional.cross_entropy(reference(job.data.features[picked]), labels).backward()
         optimiser.step()
+        if adam:
+            decay.step()
     expected = torch.nn.utils.parameters_to_vector(reference.parameters())
     torch.testing.assert_close(train(model, job, recipe)[0], expected, atol=2e-5, rtol=0)
 

@@ -11,6 +11,7 @@ from fedshift.learning import batches
 from fedshift.learning.adam import Adam
 from fedshift.learning.batches import TrainingSet
 from fedshift.learning.flat import FlatModel
+from fedshift.learning.schedule import cosine
 from fedshift.settings import Augment
 
 Forward = Callable[[Tensor, list[Tensor]], Tensor]
@@ -27,7 +28,7 @@ class Recipe:
     weight_decay: float = 0.0
     zeta: float = 0.0  # VRLS's entropy term
     mu: float = 0.0  # FedProx's proximal term
-    adam: bool = False
+    adam: bool = False  # with a rate that decays over the steps, as a predictor needs
     augment: Augment = "none"
 
 
@@ -110,7 +111,7 @@ def take_steps(
     """Train `parameters` in place. Nothing here waits for the device."""
     anchor = model.split(start)[: len(parameters)] if recipe.mu else []
     corrections = [] if correction is None else model.split(correction)
-    optimiser = Adam(parameters, recipe.lr) if recipe.adam else Sgd(parameters, recipe)
+    optimiser = DecayingAdam(parameters, recipe) if recipe.adam else Sgd(parameters, recipe)
     losses = []
     for drawn in draws:
         masks = [
@@ -131,6 +132,18 @@ def take_steps(
                 grads = torch._foreach_add(grads, corrections)
             optimiser.step(grads)
     return torch.stack(losses).mean(0)
+
+
+class DecayingAdam:
+    """At a constant rate, the last few batches decide how often each rare class is predicted."""
+
+    def __init__(self, parameters: list[Tensor], recipe: Recipe) -> None:
+        self.adam = Adam(parameters, recipe.lr)
+        self.rates = (cosine(recipe.lr, step / recipe.steps) for step in range(recipe.steps))
+
+    def step(self, grads: Sequence[Tensor]) -> None:
+        self.adam.lr = next(self.rates)
+        self.adam.step(grads)
 
 
 class Sgd:

@@ -15,6 +15,7 @@ from fedshift import protocol
 from fedshift.arrays import Weights
 from fedshift.defaults import resolve, uses_shared_predictor
 from fedshift.errors import FedshiftError, RunError
+from fedshift.learning.schedule import cosine
 from fedshift.protocol import Config, FinishRequest, Plan, RatioRequest
 from fedshift.runs.card import ModelCard
 from fedshift.runs.checkpoint import Checkpoint, Ledger, prefixed, under
@@ -148,8 +149,7 @@ class Coordinator:
 
     def _rate(self, number: int) -> float:
         rate, progress = self.settings.lr or 0.0, (number - 1) / (self.settings.rounds or 1)
-        cosine = self.settings.schedule == "cosine"
-        return rate * (1 + math.cos(math.pi * progress)) / 2 if cosine else rate
+        return cosine(rate, progress) if self.settings.schedule == "cosine" else rate
 
     def _collect_ratios(self) -> bool:
         """Ask the nodes that have not yet sent a ratio; say whether there were any."""

@@ -63,5 +63,5 @@ class ActorPool:
                 pending = self.actors[worker].answer.remote(call, shared)
         raise RunError(
             f"A worker died {MOST_DEATHS_IN_ONE_CALL} times in a row ({reason[:300]}). If memory "
-            "ran out, lower --workers and resume the run. On a cluster, install fedshift everywhere."
+            "ran out, lower --workers and resume the run. Each machine needs fedshift installed."
         )
