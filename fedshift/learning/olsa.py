@@ -105,7 +105,7 @@ def fit_olsa(
     """
     # Batch norm keeps its statistics: a skewed or tiny batch would spoil them.
     model.eval()
-    held, labels, counts = source_y.unique(return_inverse=True, return_counts=True)
+    held, labels, counts = torch.unique(source_y, return_inverse=True, return_counts=True)
     if len(held) < 2 or not len(target_x):
         return
     offset = offset.to(source_x)[held]

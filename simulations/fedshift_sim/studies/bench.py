@@ -156,8 +156,9 @@ def _load(dataset: str, data_dir: str) -> tuple[Rows, Rows]:
         return load_named(dataset, data_dir)
     path = Path(dataset).expanduser()
     if not path.exists() or form_of(path) == "table":
+        cause = "is not a data set of arrays or images" if path.exists() else "does not exist"
         raise InputError(
-            f"A study cannot use {dataset}. Give an .npz file, a folder with train/ and test/, or "
+            f"{dataset} {cause}. Give an .npz file, a folder with train/ and test/, or "
             f"one of {', '.join(NAMES)}.{suggestion(dataset.lower(), NAMES)}"
         )
     train, test = read_folder(path, None, None) if path.is_dir() else read_archive(path)

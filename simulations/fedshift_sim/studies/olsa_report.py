@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 import pandas as pd
 
 from fedshift.runs.report.page import Section
+from fedshift.runs.report.run import counted
 from fedshift.runs.report.table import Bold, Table
 from fedshift_sim.studies.ledger import Row
 
 
 def sections(rows: Sequence[Row]) -> list[Section]:
     frame = pd.DataFrame(rows)
-    draws = f"Mean of {frame['seed'].nunique()} draws; the best of a row is bold."
+    draws = f"Mean of {counted(frame['seed'].nunique(), 'draw')}; the best of a row is bold."
     scores = [
         _score_table(frame, "macro_f1", "Macro-F1", draws, max),
         _score_table(frame, "accuracy", "Accuracy", draws, max),

@@ -106,8 +106,8 @@ class Draw:
         if choice.calibration:
             estimated = self.posteriors[choice.calibration].estimate(choice.method)
         elif choice.lam is not None:
-            arguments = (softmax(outputs), prior, uniform(len(prior)))
-            estimated = prior * class_weights(*map(torch.from_numpy, arguments), choice.lam).numpy()
+            h, p, u = map(torch.from_numpy, (softmax(outputs), prior, uniform(len(prior))))
+            estimated = prior * class_weights(h, p, u, choice.lam).numpy()
         else:
             estimated = prior
         return {
