@@ -63,7 +63,7 @@ def uses_shared_predictor(settings: Settings) -> bool:
 
 def _budget(pictures: bool, nodes: int, rows: int) -> tuple[int, int]:
     if pictures:
-        return (40, 20) if nodes <= 10 else (90, 10)
+        return (40, 20) if nodes <= 10 else (70, 10)
     return 30, 10
 
 
