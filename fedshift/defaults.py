@@ -10,9 +10,9 @@ MIRROR_SYMMETRIC = ("fashion-mnist", "cifar10", "cifar100")
 LEARNING_RATES = {
     "iw-erm": 0.05,
     "balanced": 0.05,
-    "fedavg": 0.05,
-    "fedprox": 0.05,
-    "fedbn": 0.05,
+    "fedavg": 0.1,
+    "fedprox": 0.1,
+    "fedbn": 0.1,
     "scaffold": 0.1,
 }
 # A rare row's loss may be weighted by a hundred or more.
@@ -45,8 +45,13 @@ def resolve(settings: Settings, shape: tuple[int, ...], nodes: int, rows: int) -
         # One plain step at rate 1 leaves x − g, from which the server reads the gradient.
         values |= {"local_steps": 1, "lr": 1.0, "momentum": 0.0, "weight_decay": 0.0}
         values["schedule"] = "constant"
+        if settings.lr not in (None, 1) or settings.weight_decay:
+            raise InputError(
+                "With --one-gradient the server takes the step. Set --server-lr and "
+                "--server-weight-decay, not --lr and --weight-decay."
+            )
         if settings.server_lr is None and settings.server_optimizer == "sgd":
-            values["server_lr"] = settings.lr or chosen["lr"]
+            values["server_lr"] = chosen["lr"]
     if settings.method == "scaffold":
         values["momentum"] = 0.0  # its control variates assume plain SGD
     values.setdefault("eval_every", -(-values["rounds"] // 10))

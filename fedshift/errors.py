@@ -19,3 +19,13 @@ class RunError(FedshiftError, RuntimeError):
 
 class DivergedError(RunError):
     """Training produced a loss or weights that are not finite."""
+
+
+def explained(error: Exception) -> FedshiftError | None:
+    """`error` as a sentence for the user, or None for a fault in the program."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return RunError(
+            "A node ran out of memory. Lower --batch-size, --stack or --workers, or choose a "
+            "smaller --model."
+        )
+    return error if isinstance(error, FedshiftError) else None

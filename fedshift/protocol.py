@@ -28,6 +28,7 @@ TRAIN = "train"  # Instruction → Update
 EVALUATE = "evaluate"  # → Score
 FINISH = "evaluate.finish"  # FinishRequest → NodeResult
 
+HOPELESS_LOSS = 1e6  # a mean cross-entropy this large does not recover, though it is finite
 BY_LIKELIHOOD = ("vrls", "mlls")  # the estimators that need no ConfusionSums
 
 Config = Mapping[str, Any]

@@ -1,6 +1,7 @@
 """One typed model behind the flags, settings files and Flower's run config."""
 
 import difflib
+import os
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -60,7 +61,7 @@ class Settings(BaseModel):
     predictor_steps: int | None = option(None, "The local predictor's Adam steps.", ge=1)
     predictor_share: float = option(1.0, "Share of rows that train a local predictor.", gt=0, le=1)
     predictor_rounds: int | None = option(None, "Rounds that train the shared predictor.", ge=1)
-    mu: float = option(0.01, "Weight of FedProx's proximal term.", ge=0)
+    mu: float = option(0.01, "Weight of FedProx's proximal term.", ge=0, le=1e30)
     olsa_pull: Literal["estimate", "uniform"] = option(
         "estimate", "What OLSA pulls toward: the node's own estimate, or uniform as published."
     )
@@ -81,12 +82,12 @@ class Settings(BaseModel):
     batch_size: int = option(64, "Rows in a step.", ge=1, le=65_536)
     lr: float | None = option(None, "The nodes' learning rate.", gt=0, le=1e30)
     momentum: float | None = option(None, "The nodes' momentum, reset each round.", ge=0, lt=1)
-    weight_decay: float | None = option(None, "The nodes' weight decay.", ge=0)
+    weight_decay: float | None = option(None, "The nodes' weight decay.", ge=0, le=1e30)
     schedule: Literal["cosine", "constant"] = option("cosine", "The nodes' rate over the rounds.")
     one_gradient: bool = option(False, "Each node contributes one gradient; the server steps.")
     server_optimizer: ServerOptimizer = option("sgd", "How the server applies the mean update.")
     server_lr: float | None = option(None, "The server's rate: 1 for sgd, 0.001 for adam.", gt=0)
-    server_weight_decay: float = option(0.0, "The server's weight decay.", ge=0)
+    server_weight_decay: float = option(0.0, "The server's weight decay.", ge=0, le=1e30)
     eval_every: int | None = option(None, "Rounds between evaluations; 0 for the last only.", ge=0)
     seed: int = option(0, "Fixes partitions, weights and batches.", ge=0, lt=2**62)
 
@@ -133,13 +134,18 @@ def validated(model: type[Model], *layers: Mapping[str, Any]) -> Model:
         raise InputError(f"{name} cannot be {first['input']!r}: {rule}.") from None
 
 
+def user_path(text: str) -> Path:
+    """`Path.expanduser` would raise for a name such as ~data."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def with_absolute_paths(settings: Settings) -> Settings:
     """So that a stored config.toml reruns or resumes from any working folder."""
     paths = {"data_dir": settings.data_dir}
-    if settings.dataset not in DATASETS and Path(settings.dataset).expanduser().exists():
+    if settings.dataset not in DATASETS and user_path(settings.dataset).exists():
         paths["dataset"] = settings.dataset
     return settings.model_copy(
-        update={key: str(Path(path).expanduser().absolute()) for key, path in paths.items()}
+        update={key: str(user_path(path).absolute()) for key, path in paths.items()}
     )
 
 

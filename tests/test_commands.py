@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from fedshift.__main__ import COMMANDS, main
 from fedshift.data.named import IDX_FILES, load_named
+from fedshift.data.sources import load_sites
 from fedshift.errors import InputError
 from fedshift.runs.folder import RunFolder
 from fedshift.settings import Settings, dashed
@@ -53,6 +54,10 @@ def test_a_run_prints_plain_lines_and_fills_its_folder(fedshift, tmp_path):
         (["--method=fedbn", "--model=mlp"], "mlp has none"),
         (["--model=mlp-bn", "--batch-size=1"], "Raise --batch-size"),
         (["--predictor=shared", "--predictor-rounds=2"], "leaves none for IW-ERM"),
+        (["--predictor-model=mlp-bn", "--batch-size=1"], "Raise --batch-size"),
+        (["--dataset=~nobody-at-all/x.csv"], "There is no file"),
+        (["--one-gradient", "--lr=0.1"], "Set --server-lr"),
+        (["--weight-decay=1e39"], "weight-decay cannot be"),
         (["--config=typo.toml"], "Did you mean local-steps?"),
         (["--config=future.toml"], "Upgrade fedshift"),
         (["--config=missing.toml"], "Cannot read the settings file"),
@@ -119,6 +124,16 @@ def test_a_failed_download_says_where_to_put_the_files(tmp_path, monkeypatch, na
     monkeypatch.setattr("urllib.request.urlopen", no_network)
     with pytest.raises(InputError, match=f"{tmp_path}.*Put .*{file}"):
         load_named(name, str(tmp_path))
+
+
+def test_a_class_that_only_a_test_row_has_is_no_output(run, tmp_path):
+    table, lines = tmp_path / "t.csv", [f"{i % 7},{'ab'[i % 2]},s" for i in range(40)]
+    values = {"dataset": str(table), "label": "y", "site": "site"}
+    table.write_text("\n".join(["x,y,site", *lines]))
+    row = load_sites(Settings(**values))[0].test.picked[0]
+    lines[row] = "1,A0,s"
+    table.write_text("\n".join(["x,y,site", *lines]))
+    assert run(**values).nodes().classes == ["a", "b"]
 
 
 def test_help_and_imports_load_nothing_heavy():

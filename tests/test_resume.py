@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from fedshift import protocol
-from fedshift.errors import RunError
+from fedshift.errors import InputError, RunError
 from fedshift.runs.checkpoint import Checkpoint
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.store import FolderStore, Kept, state_path
@@ -57,6 +57,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run, tmp_path, monkeypatch
         run(**settings)
     assert Checkpoint.read(folder.path / "checkpoint.safetensors").ledger.round == 3
     assert not list(folder.path.rglob("*.partial"))
+    with pytest.raises(InputError):
+        resume(folder, {"dataset": "nothing"})  # a refused option must not stick
     resume(folder, {})
     assert distance(folder, undisturbed) == 0
 

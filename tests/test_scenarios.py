@@ -86,3 +86,10 @@ def test_weighted_objective_is_unbiased_for_the_target(seed):
     target = target_prior(np.append(0, rng.dirichlet(np.ones(4))), held)
     assert target[0] > 0 and target[4] == 0 and target.sum() == pytest.approx(1)
     np.testing.assert_allclose((shares(held) * class_weights(target, held)).mean(axis=0), target)
+
+
+def test_a_scenario_that_would_waste_the_data_names_the_scarce_class():
+    labels = np.repeat([0, 1, 2], [2500, 2500, 10])
+    rows = whole(np.zeros((len(labels), 1)), labels, ("a", "b", "rare"))
+    with pytest.raises(InputError, match="'rare' is scarce"):
+        deal(rows, rows, Settings(scenario="dirichlet"))

@@ -39,7 +39,7 @@ BY_HAND = {
         ({"method": "balanced"}, 0.0),
         ({"method": "fedavg", "server_lr": 0.5}, 0.125),
         ({"method": "fedavg", "one_gradient": True, "server_optimizer": "adam"}, 0.001),
-        ({"method": "fedavg", "one_gradient": True, "lr": 0.1}, 0.025),
+        ({"method": "fedavg", "one_gradient": True, "server_lr": 0.1}, 0.025),
     ],
 )
 def test_one_round_by_hand(run, settings, bias):

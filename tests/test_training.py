@@ -5,10 +5,10 @@ import pytest
 import torch
 from sklearn.metrics import f1_score
 
-from fedshift.errors import RunError
+from fedshift.errors import explained
 from fedshift.learning import batches, stacked
 from fedshift.learning.batches import TrainingSet
-from fedshift.learning.flat import FlatModel, fresh_model
+from fedshift.learning.flat import FlatModel, choose_device, fresh_model
 from fedshift.learning.metrics import macro_f1
 from fedshift.learning.stacked import Trainer
 from fedshift.learning.training import Job, Recipe, objective, train
@@ -58,9 +58,8 @@ def test_steps_equal_pytorchs_optimisers(adam):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["mlp", "lenet", "cnn", "cnn-bn"])
-def test_a_stack_trains_as_the_plain_loop_does(name, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    model = fresh_model(name, SHAPE, 3, 0, torch.device(device))
+def test_a_stack_trains_as_the_plain_loop_does(name, device):
+    model = fresh_model(name, SHAPE, 3, 0, choose_device(device))
     start = model.read().clone()
     jobs = [
         Job(
@@ -93,8 +92,9 @@ def test_out_of_memory_halves_the_stack_and_then_gives_advice(monkeypatch):
     torch.testing.assert_close(trained(model, jobs, recipe, 8), expected)
     room = 0
     monkeypatch.setattr("fedshift.learning.training.take_steps", small_gpu)
-    with pytest.raises(RunError, match="Lower --batch-size"):
+    with pytest.raises(torch.OutOfMemoryError) as raised:
         trained(model, jobs, recipe, 8)
+    assert "Lower --batch-size" in str(explained(raised.value))
 
 
 def test_a_model_that_cannot_be_stacked_is_trained_in_turn():

@@ -24,7 +24,7 @@ def bias_only(shape, classes):
             self.b = torch.nn.Parameter(torch.zeros(classes))
 
         def forward(self, x):
-            return self.b.expand(len(x), -1)
+            return self.b + 0 * x.view(len(x), -1)[:, :1]  # such a view fails on no rows
 
     return Bias()
 

@@ -9,7 +9,8 @@ from scipy.special import expit
 from fedshift import estimate_prior
 from fedshift_server import IWERM
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 @server.main()

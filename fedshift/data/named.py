@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 
 from fedshift.data.sites import Rows, whole
 from fedshift.errors import InputError
-from fedshift.settings import DATASETS
+from fedshift.settings import user_path
 
-NAMES = DATASETS
 NUMERALS = tuple("0123456789")
 GARMENTS = (
     "T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Boot",
@@ -23,6 +22,8 @@ IDX_FILES = (
     "train-images-idx3-ubyte", "train-labels-idx1-ubyte",
     "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte",
 )  # fmt: skip
+# The two data sets' files have the same names.
+FIRST_LABELS = {"mnist": (5, 0, 4, 1, 9, 2, 1, 3), "fashion-mnist": (9, 0, 0, 3, 0, 2, 7, 2)}
 TORCHVISION = {
     "fashion-mnist": "FashionMNIST", "mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100",
 }  # fmt: skip
@@ -30,7 +31,7 @@ TORCHVISION = {
 
 def load_named(name: str, data_dir: str) -> tuple[Rows, Rows]:
     """The training and test split, downloaded to `data_dir` if they are not there."""
-    folder = Path(data_dir).expanduser()
+    folder = user_path(data_dir)
     if name == "digits":
         return _digits()
     if name.startswith("cifar"):
@@ -38,6 +39,9 @@ def load_named(name: str, data_dir: str) -> tuple[Rows, Rows]:
     if not _find_idx_files(name, folder):
         _torchvision(name, folder, True, ", ".join(f"{file}.gz" for file in IDX_FILES))
     train_x, train_y, test_x, test_y = map(_read_idx, _find_idx_files(name, folder))
+    for other, labels in FIRST_LABELS.items():
+        if other != name and tuple(train_y[: len(labels)]) == labels:
+            raise InputError(f"The files in {folder} are {other}, not {name}. Check --data-dir.")
     classes = NUMERALS if name == "mnist" else GARMENTS
     return whole(train_x[:, None], train_y, classes), whole(test_x[:, None], test_y, classes)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedshift.arrays import Floats, Ints
+from fedshift.data.names import shown
 from fedshift.data.sites import UNLABELLED, Rows, Site
 from fedshift.errors import InputError
 from fedshift.seeds import generator
@@ -10,6 +11,7 @@ from fedshift.settings import Settings
 
 FEWEST_TEST_ROWS = 200
 MOST_TEST_ROWS = 1000
+LEAST_SHARE_USED = 0.02
 
 
 def default_skew(dataset: str) -> float:
@@ -30,6 +32,13 @@ def deal(train: Rows, test: Rows, settings: Settings) -> list[Site]:
     supply = np.array([len(pool) for pool in train_pools])
     train_mixes, test_mixes = class_mixes(settings, supply / supply.sum(), rng)
     counts = _training_counts(train_mixes, supply, rng)
+    if counts.sum() < LEAST_SHARE_USED * len(train) and supply.max() > 5 * supply.min():
+        scarcest = train.classes[np.argmax(counts.sum(axis=0) / np.maximum(supply, 1))]
+        raise InputError(
+            f"The scenario {settings.scenario} could use only {counts.sum():,} of {len(train):,} "
+            f"training rows, because the class {shown(scarcest)} is scarce. Use --scenario iid or "
+            "--site, or merge rare classes."
+        )
     pieces = [
         np.split(rng.permutation(pool), np.cumsum(wanted))
         for pool, wanted in zip(train_pools, counts.T, strict=True)

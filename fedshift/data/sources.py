@@ -9,12 +9,12 @@ import numpy as np
 
 from fedshift.data.classes import check_classes
 from fedshift.data.folders import entries, find_part, form_of, read_archive, read_folder
-from fedshift.data.named import NAMES, load_named
+from fedshift.data.named import load_named
 from fedshift.data.names import key, shown
 from fedshift.data.scenarios import deal
 from fedshift.data.sites import UNLABELLED, Rows, Site
 from fedshift.errors import InputError
-from fedshift.settings import Settings, suggestion
+from fedshift.settings import DATASETS, Settings, suggestion, user_path
 
 TEST_SHARE = 0.3
 VALIDATION_SHARE = 1 / 6
@@ -22,15 +22,15 @@ VALIDATION_SHARE = 1 / 6
 
 def load_sites(settings: Settings) -> list[Site]:
     """Every site of a simulation, in order of name."""
-    if settings.dataset in NAMES:
+    if settings.dataset in DATASETS:
         if settings.label or settings.id or settings.site:
             raise InputError("--label, --id and --site are for tables. Name one with --dataset.")
         return _dealt(*load_named(settings.dataset, settings.data_dir), settings)
-    path = Path(settings.dataset).expanduser()
+    path = user_path(settings.dataset)
     if not settings.dataset or not path.exists():
         raise InputError(
             f"There is no file, folder or data set called {settings.dataset}. The data sets are "
-            f"{', '.join(NAMES)}.{suggestion(settings.dataset.lower(), NAMES)}"
+            f"{', '.join(DATASETS)}.{suggestion(settings.dataset.lower(), DATASETS)}"
         )
     if form_of(path) == "table":
         sites = _sites_of_table(path, settings)
@@ -48,8 +48,8 @@ def load_sites(settings: Settings) -> list[Site]:
 
 def holds_sites(settings: Settings) -> bool:
     """Whether the data come divided into sites, so that no scenario deals them out."""
-    path = Path(settings.dataset).expanduser()
-    if settings.dataset in NAMES:
+    path = user_path(settings.dataset)
+    if settings.dataset in DATASETS:
         return False
     return find_part(path, "train") is None if path.is_dir() else settings.site is not None
 
@@ -93,7 +93,13 @@ def _sites_of_table(path: Path, settings: Settings) -> list[Site]:
                 "Correct its name or delete its rows, or check --site."
             )
         sites.append(_for_validation(Site(name, train, test), settings))
-    return sites
+    # A class that only test rows have must not become one of the model's outputs.
+    held = np.unique(np.concatenate([site.train.labels for site in sites]))
+    labels = np.where(
+        np.isin(rows.pool_labels, held), held.searchsorted(rows.pool_labels), UNLABELLED
+    )
+    classes = tuple(rows.classes[label] for label in held)
+    return [replace(s, train=replace(s.train, pool_labels=labels, classes=classes)) for s in sites]
 
 
 def _dealt_from_files(train: Rows, test: Rows, path: Path, settings: Settings) -> list[Site]:

@@ -24,6 +24,7 @@ def choose_device(wanted: str, threads: int = 1) -> torch.device:
     if not torch.cuda.is_available():
         raise InputError("PyTorch finds no CUDA device. Use --device cpu or auto.")
     torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -113,6 +114,8 @@ class FlatModel:
     def logits(self, features: Features | Tensor) -> Floats:
         self.module.eval()
         rows = torch.as_tensor(features, device=self.device)
+        if not len(rows):  # a user's model may be unable to reshape no rows
+            return self.logits(rows.new_zeros(1, *rows.shape[1:]))[:0]
         # Chunks whose activations fit a CPU's cache are faster than one large batch.
         values = VALUES_PER_CHUNK * (1 if self.device.type == "cpu" else 16)
         chunks = torch.split(rows, max(values // rows.shape[1:].numel(), 1))

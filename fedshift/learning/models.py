@@ -146,6 +146,9 @@ def _users_model(name: str, shape: Shape, classes: int) -> nn.Module:
             raise ValueError(f"2 rows gave an output of shape {output_shape}")
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise ValueError("it has nothing to train")
+        for key, array in model.state_dict().items():
+            if not array.isfinite().all():
+                raise ValueError(f"{key} is not finite; register a mask with persistent=False")
     except Exception as error:
         raise InputError(
             f"Cannot use the model {name}: {error}. The function must be importable, take "

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.func import functional_call, vmap
 
-from fedshift.errors import RunError
 from fedshift.learning import batches
 from fedshift.learning.batches import TrainingSet
 from fedshift.learning.flat import FlatModel
@@ -42,11 +41,9 @@ class Trainer:
                     result = self._train_stack(group, recipe)
             except torch.OutOfMemoryError:
                 if len(group) == 1:
-                    raise RunError(
-                        "The GPU ran out of memory. Lower --batch-size or --workers, or choose a "
-                        "smaller --model."
-                    ) from None
+                    raise
                 self.stack = len(group) // 2
+                self._release_rows()
             except RuntimeError:
                 # A user's model may draw random numbers or branch on values, which vmap forbids.
                 if len(group) == 1 or self.model.built_in:
@@ -86,6 +83,10 @@ class Trainer:
             torch.stack(corrections) if corrections else None,
         )
         return torch.cat([array.detach().reshape(len(jobs), -1) for array in arrays], 1), losses
+
+    def _release_rows(self) -> None:
+        self._first_rows.clear()
+        self._features = self._features.new_empty(0)
 
     def _make_resident(self, sets: list[TrainingSet]) -> None:
         """Keep the nodes' rows in one tensor, so that a step gathers all batches in one kernel."""

@@ -1,10 +1,12 @@
 """What a run records. A value that does not apply is None."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from fedshift.settings import FORMAT
+
+Share = Annotated[float, Field(ge=-1e-9, le=1 + 1e-9)]
 
 
 class Summary(BaseModel):
@@ -47,21 +49,21 @@ class NodeResult(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     node: str
-    train_rows: int
-    test_rows: int
-    accuracy: float | None = None
-    macro_f1: float | None = None
-    adapted_accuracy: float | None = None
-    adapted_macro_f1: float | None = None
-    true_prior_accuracy: float | None = None
-    train_mix: list[float]
-    true_mix: list[float] | None = None
-    estimated_mix: list[float] | None = None  # from the one ratio that the node sent
-    prevalence: list[float] | None = None  # from the final model, with its 95% interval
-    prevalence_low: list[float] | None = None
-    prevalence_high: list[float] | None = None
-    class_rows: list[int] | None = None  # labelled test rows of each class
-    class_correct: list[int] | None = None  # how many of them the shared model got right
+    train_rows: NonNegativeInt
+    test_rows: NonNegativeInt
+    accuracy: Share | None = None
+    macro_f1: Share | None = None
+    adapted_accuracy: Share | None = None
+    adapted_macro_f1: Share | None = None
+    true_prior_accuracy: Share | None = None
+    train_mix: list[Share]
+    true_mix: list[Share] | None = None
+    estimated_mix: list[Share] | None = None  # from the one ratio that the node sent
+    prevalence: list[Share] | None = None  # from the final model, with its 95% interval
+    prevalence_low: list[Share] | None = None
+    prevalence_high: list[Share] | None = None
+    class_rows: list[NonNegativeInt] | None = None  # labelled test rows of each class
+    class_correct: list[NonNegativeInt] | None = None  # how many of them the shared model got right
 
 
 class NodeResults(BaseModel):

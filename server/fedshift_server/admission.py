@@ -59,16 +59,20 @@ class Admission:
         return self.schema
 
     def admit_latecomers(self) -> bool:
-        """Whether any came. A revoked site is asked nothing more."""
+        """Whether the members changed. A revoked site is asked nothing, and its ratio is void."""
         if self.enrolled is None:
             return False
         enrolled, members = self.enrolled(), self.federation.members.values()
+        before = self.federation.ranked()
         for member in members:
+            member.revoked = member.name not in enrolled.values()
             if member.node_id not in enrolled:
                 member.node_id = None
         introduced = self._introductions({member.node_id for member in members})
         self._seat(introduced)
-        return bool(introduced)
+        if not self.federation.ranked():
+            raise RunError("Every site of this run has been revoked.")
+        return self.federation.ranked() != before
 
     def _introductions(self, seated: set[int | None]) -> dict[Member, Description]:
         names = self.enrolled() if self.enrolled else None

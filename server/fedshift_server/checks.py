@@ -63,7 +63,10 @@ def wide_intervals(nodes: Sequence[NodeResult]) -> Iterator[str]:
 
 
 def check_model(settings: Settings, layout: Layout) -> None:
-    if settings.batch_size == 1 and any("running_var" in name for name in layout.normalisation):
+    batch_norm = any("running_var" in name for name in layout.normalisation)
+    if settings.batch_size == 1 and (
+        batch_norm or settings.predictor_model.endswith(("-bn", "resnet18"))
+    ):
         raise InputError("Batch norm needs more than one row a step. Raise --batch-size.")
     if settings.method == "fedbn" and not layout.normalisation:
         raise InputError(

@@ -222,7 +222,9 @@ class Coordinator:
         ledger, federation, strategy = self.ledger, self.federation, self.strategy
         ledger.seconds = time.monotonic() - self.started
         ledger.bytes_sent, ledger.dropped = federation.bytes_received, dict(federation.dropped)
-        ledger.label_counts = {m.name: np.asarray(m.counts).tolist() for m in federation.ranked()}
+        ledger.label_counts = {
+            name: np.asarray(m.counts).tolist() for name, m in federation.members.items()
+        }
         ledger.accepted = dict(strategy._accepted)
         if isinstance(strategy, IWERM):
             ledger.test_priors = {name: q.tolist() for name, q in strategy._test_priors.items()}

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
-from pydantic import ValidationError
 
 from fedshift.arrays import Ints
 from fedshift.errors import FedshiftError, RunError
@@ -27,6 +26,7 @@ class Member:
     name: str
     node_id: int | None = None  # None after a resume, until the node has joined again
     counts: Ints | None = None
+    revoked: bool = False
 
 
 @dataclass
@@ -51,7 +51,9 @@ class Federation:
 
     def ranked(self) -> list[Member]:
         """By name: Flower's node ids are random, and must not shape a run."""
-        return [self.members[name] for name in sorted(self.members)]
+        return [
+            self.members[name] for name in sorted(self.members) if not self.members[name].revoked
+        ]
 
     def question(
         self,
@@ -108,10 +110,9 @@ class Federation:
                 accepted.append((senders, read(senders, reply.content)))
             except FedshiftError as error:
                 faults |= dict.fromkeys(senders, error)
-            except (ValidationError, KeyError, TypeError, EOFError, MemoryError):
-                faults |= dict.fromkeys(senders, RunError("its reply is malformed"))
-            except ValueError as error:
-                faults |= dict.fromkeys(senders, RunError(str(error)))
+            except Exception as error:  # damaged bytes can raise nearly anything
+                reason = str(error) if type(error) is ValueError else "its reply is malformed"
+                faults |= dict.fromkeys(senders, RunError(reason))
         answered = {member for senders, _ in accepted for member in senders}
         missing = {
             member: faults.get(member)

@@ -25,6 +25,8 @@ from fedshift.settings import Calibration
 from fedshift.shift.calibration import Calibrator, Derivatives, fit_across_nodes
 from fedshift_server.federation import Federation, Member, Reply
 
+LARGEST_SUM = 1e11  # far above any real site's, and below where Newton's step loses its precision
+
 
 @dataclass(frozen=True)
 class Queries:
@@ -53,7 +55,9 @@ class Queries:
             gradient, hessian = np.array(sums.gradient), np.array(sums.hessian)
             if gradient.shape != (size,) or hessian.shape != (size, size):
                 raise ValueError("its derivatives have the wrong shape")
-            if np.linalg.eigvalsh(hessian)[0] < -1e-6 * (1 + np.abs(hessian).max()):
+            if max(abs(sums.value), np.abs(gradient).max(), np.abs(hessian).max()) > LARGEST_SUM:
+                raise ValueError("its derivatives are out of range")
+            if np.linalg.eigvalsh(hessian)[0] < -1e-3:
                 raise ValueError("its Hessian is not that of a likelihood")
             answers[-1].add(member)
             return Derivatives(sums.value, gradient, hessian)

@@ -1,10 +1,5 @@
 """`fedshift simulate` and `fedshift resume`."""
 
-import shlex
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +7,9 @@ import click
 
 from fedshift.options import DEPLOYMENT_ONLY, given_values, settings_options
 from fedshift.settings import Settings
+from fedshift_sim.interrupts import resumable
 
+RESUME = "run: fedshift resume"
 MACHINE = ("data_dir", "workers", "threads", "device", "stack", "ray_address")
 
 
@@ -28,7 +25,7 @@ def simulate(config: Path | None, out: Path | None, overwrite: bool, **flags: An
     from fedshift.runs import console
     from fedshift_sim import launch
 
-    with _resumable(), console.watch() as listener:
+    with resumable(RESUME), console.watch() as listener:
         folder = launch.start(given_values(config, flags), out, overwrite, listener)
     console.show_result(folder)
 
@@ -45,20 +42,6 @@ def resume(run: Path, **flags: Any) -> None:
     from fedshift_sim import launch
 
     folder = RunFolder(run)
-    with _resumable(), console.watch() as listener:
+    with resumable(RESUME), console.watch() as listener:
         launch.resume(folder, given_values(None, flags), listener)
     console.show_result(folder)
-
-
-@contextmanager
-def _resumable() -> Iterator[None]:
-    from fedshift_sim.launch import InterruptedRun
-
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    except InterruptedRun as stop:
-        click.echo(f"Interrupted. To go on: fedshift resume {shlex.quote(str(stop))}", err=True)
-        sys.exit(130)
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -10,12 +10,9 @@ from fedshift.runs.folder import RunFolder, fresh_path
 from fedshift.runs.records import Event
 from fedshift.settings import Settings, validated, with_absolute_paths
 from fedshift_sim.engine import Engine
+from fedshift_sim.interrupts import InterruptedRun
 
 Listener = Callable[[Event], None]
-
-
-class InterruptedRun(KeyboardInterrupt):
-    """Ctrl-C, with the folder that can be resumed."""
 
 
 def start(
@@ -39,12 +36,18 @@ def start(
 
 def resume(folder: RunFolder, machine: Mapping[str, Any], listener: Listener | None = None) -> None:
     """`machine` holds settings, such as workers, that may differ from those of the first try."""
-    settings = validated(Settings, folder.settings().model_dump(), machine)
-    if not folder.finished:
-        with folder.locked():
-            folder.write_settings(settings)
+    stored = folder.settings()
+    settings = with_absolute_paths(validated(Settings, stored.model_dump(), machine))
+    if folder.finished:
+        return
+    with folder.locked():
+        folder.write_settings(settings)
+    try:
         with Engine(settings) as engine:
             _run(engine, folder, listener)
+    except InputError:
+        folder.write_settings(stored)
+        raise
 
 
 def _run(engine: Engine, folder: RunFolder, listener: Listener | None) -> None:

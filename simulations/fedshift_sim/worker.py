@@ -8,7 +8,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedshift import protocol
 from fedshift.data.sites import Site
-from fedshift.errors import FedshiftError
+from fedshift.errors import explained
 from fedshift.protocol import Plan
 from fedshift.runs.store import CarriedStore
 from fedshift_client.app import build_app
@@ -51,8 +51,9 @@ class Worker:
 
     def load(self, sites: Sequence[Site]) -> None:
         # While the driver imports PyTorch, and not after it in the first round.
-        import fedshift_client.training  # noqa: F401
+        from fedshift_client.training import trainer_for
 
+        trainer_for.cache_clear()  # it holds the last run's rows on the device
         self.sites, self.nodes = sites, {}
 
     def answer(self, call: Call, arrays: dict[str, ArrayRecord]) -> Answer:
@@ -78,8 +79,10 @@ class Worker:
         try:
             nodes = [self._node(node_id, plan) for node_id in call.node_ids]
             return train_nodes(nodes, call.contents).content()
-        except FedshiftError as error:
-            return protocol.to_error(error)
+        except Exception as error:
+            if told := explained(error):
+                return protocol.to_error(told)
+            raise
 
     def _node(self, node_id: int, plan: Plan) -> Node:
         if node_id not in self.nodes or self.nodes[node_id].plan is not plan:

@@ -18,7 +18,7 @@ from fedshift import protocol
 from fedshift.arrays import Floats, Ints, Weights
 from fedshift.errors import DivergedError, RunError
 from fedshift.layout import Layout
-from fedshift.protocol import Config, Update
+from fedshift.protocol import HOPELESS_LOSS, Config, Update
 from fedshift.runs.store import Kept
 from fedshift.seeds import generator
 from fedshift.settings import ServerOptimizer, Settings
@@ -27,6 +27,8 @@ from fedshift_server.federation import Federation, Member, Question
 from fedshift_server.optimizer import Optimizer
 
 CONNECT_SECONDS = 600
+LARGEST_WEIGHT = 1e4
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class FedAvg(Strategy):
@@ -166,14 +168,26 @@ class FedAvg(Strategy):
         arrays = [array for record in update.records.values() for array in record.values()]
         if any(array.dtype.kind not in "biuf" for array in arrays):
             raise ValueError("its arrays are not real numbers")
-        limit = np.finfo(np.float32).max
-        if not (np.isfinite(update.loss) and all((abs(array) <= limit).all() for array in arrays)):
-            raise DivergedError(f"The update of {senders[0].name} is not finite. Lower --lr.")
+        if not (abs(update.loss) < HOPELESS_LOSS and self._in_range(update)):
+            raise DivergedError(f"The update of {senders[0].name} is out of range. Lower --lr.")
         weights = [self._weight(member) for member in senders]
         weight = update.weight if None in weights else sum(filter(None, weights))
         if not 0 < weight < 2**53:
             raise ValueError("its num-examples is not a positive number")
         return Update(update.records, weight, update.loss)
+
+    def _in_range(self, update: Update) -> bool:
+        """A huge weight or a negative variance would make every node diverge in the next round."""
+        for key, record in update.records.items():
+            for name, array in record.items():
+                bounded = (
+                    key == "arrays" and not self._standalone and name in self._layout.trainable
+                )
+                high = LARGEST_WEIGHT if bounded else FLOAT32_MAX
+                low = 0 if name.endswith("running_var") else -high
+                if not low <= float(array.min(initial=0)) <= float(array.max(initial=0)) <= high:
+                    return False
+        return True
 
     def _kept(self, member: Member) -> Config:
         if not self._keeps_node_state:

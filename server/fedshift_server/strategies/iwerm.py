@@ -62,9 +62,10 @@ class IWERM(FedAvg):
 
     def _test_prior(self) -> Floats:
         """q̄. Until the ratios are in, it is uniform: that trains the shared predictor."""
-        if not self._test_priors:
+        names = [member.name for member in self._eligible() if member.name in self._test_priors]
+        if not names:
             return shares(np.ones(self._label_counts().shape[1]))
-        mean: Floats = np.mean([prior for _, prior in sorted(self._test_priors.items())], axis=0)
+        mean: Floats = np.mean([self._test_priors[name] for name in names], axis=0)
         return mean
 
     def _meet(self, grid: Grid) -> None:

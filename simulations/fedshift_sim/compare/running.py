@@ -1,11 +1,6 @@
 """Running a planned comparison on one engine, so that Ray starts once."""
 
-import shlex
-import signal
-import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -18,6 +13,7 @@ from fedshift.runs.report.results import COMPARISON, Comparison
 from fedshift.settings import Settings
 from fedshift_sim.compare.folder import MACHINE_SETTINGS, prepare
 from fedshift_sim.engine import Engine
+from fedshift_sim.interrupts import resumable
 
 WARM_UP_NODES = 256  # enough to start every worker, and few enough for digits
 
@@ -30,7 +26,7 @@ def run_comparison(comparison: Comparison, out: Path | None) -> None:
         out = out or fresh_path("compare")
         with RunFolder(out).locked():
             prepare(comparison, out)
-            with _resumable(out):
+            with resumable("repeat the command with --out", out):
                 failures = _run_unfinished(comparison, out, engine)
             for table in write_comparison_report(out, page=comparison.shared.report):
                 table.show()
@@ -84,16 +80,3 @@ def _warm_up(engine: Engine, like: Settings) -> None:
         folder = RunFolder(Path(path))
         folder.create(tiny)
         engine.run(folder)
-
-
-@contextmanager
-def _resumable(out: Path) -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    except KeyboardInterrupt:
-        folder = shlex.quote(str(out))
-        click.echo(f"Interrupted. To go on, repeat the command with --out {folder}", err=True)
-        sys.exit(130)
-    finally:
-        signal.signal(signal.SIGTERM, before)

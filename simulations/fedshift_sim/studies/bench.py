@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
 from fedshift.arrays import Floats, Ints
 from fedshift.data.folders import form_of, read_archive, read_folder
-from fedshift.data.named import NAMES, load_named
+from fedshift.data.named import load_named
 from fedshift.data.scenarios import largest_remainder
 from fedshift.data.schema import Schema, agree, describe, encode
 from fedshift.data.sites import UNLABELLED, Rows, Site
@@ -19,7 +18,7 @@ from fedshift.learning.batches import TrainingSet
 from fedshift.learning.flat import FlatModel, choose_device, fresh_model
 from fedshift.learning.training import Job, Recipe, train
 from fedshift.seeds import derive_seed, generator
-from fedshift.settings import Calibration, suggestion
+from fedshift.settings import DATASETS, Calibration, suggestion, user_path
 from fedshift.shift.calibration import derivatives, fit_across_nodes, log_softmax
 from fedshift.shift.estimators import SourceStatistics, estimate
 from fedshift.shift.weights import shares
@@ -152,14 +151,14 @@ def ratio_error(estimated: Floats, true: Floats, source_prior: Floats) -> float:
 
 
 def _load(dataset: str, data_dir: str) -> tuple[Rows, Rows]:
-    if dataset in NAMES:
+    if dataset in DATASETS:
         return load_named(dataset, data_dir)
-    path = Path(dataset).expanduser()
+    path = user_path(dataset)
     if not path.exists() or form_of(path) == "table":
         cause = "is not a data set of arrays or images" if path.exists() else "does not exist"
         raise InputError(
             f"{dataset} {cause}. Give an .npz file, a folder with train/ and test/, or "
-            f"one of {', '.join(NAMES)}.{suggestion(dataset.lower(), NAMES)}"
+            f"one of {', '.join(DATASETS)}.{suggestion(dataset.lower(), DATASETS)}"
         )
     train, test = read_folder(path, None, None) if path.is_dir() else read_archive(path)
     if len(train.classes) < 2 or test.classes != train.classes or UNLABELLED in test.labels:

@@ -1,0 +1,28 @@
+"""Ctrl-C and SIGTERM end a command with a line that says how to go on."""
+
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+
+class InterruptedRun(KeyboardInterrupt):
+    """Ctrl-C, with the folder that can be resumed."""
+
+
+@contextmanager
+def resumable(advice: str, folder: Path | None = None) -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        place = stop if isinstance(stop, InterruptedRun) else folder
+        way = f" To go on, {advice} {shlex.quote(str(place))}" if place else ""
+        click.echo(f"Interrupted.{way}", err=True)
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, before)
