@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from fedshift import protocol
 from fedshift.data import sources
 from fedshift.data.sites import Site
-from fedshift.errors import FedshiftError, InputError, RunError
+from fedshift.errors import FedshiftError, InputError, RunError, explained
 from fedshift.files import file_stem
 from fedshift.protocol import Introduction, Plan
 from fedshift.runs.store import FolderStore
@@ -21,7 +21,7 @@ from fedshift_client.node import Node
 
 Locate = Callable[[Context, Plan], Node]
 
-# Named, not imported: a real site starts a process for each message, and joining needs no PyTorch.
+# Named, not imported: Flower may start a process for each message, and joining needs no PyTorch.
 HANDLERS = {
     protocol.JOIN: "fedshift_client.app:join",
     protocol.RATIO: "fedshift_client.estimation:ratio",
@@ -84,11 +84,12 @@ def _answer(locate: Locate, handler: str, message: Message, context: Context) ->
         node = locate(context, protocol.read_plan(protocol.config_of(message.content)["plan"]))
         return Message(pkgutil.resolve_name(handler)(node, message.content), reply_to=message)
     except Exception as error:
+        told = explained(error)
         if _is_real_site(context):
-            return Message(protocol.to_error(_for_the_coordinator(error)), reply_to=message)
-        if isinstance(error, FedshiftError):
-            return Message(protocol.to_error(error), reply_to=message)
-        raise
+            told = _for_the_coordinator(told or error)
+        if told is None:
+            raise
+        return Message(protocol.to_error(told), reply_to=message)
 
 
 def _for_the_coordinator(error: Exception) -> FedshiftError:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Node:
-    """Joining needs no PyTorch, which a real site would take seconds to import."""
+    """PyTorch is imported only when a message needs the model."""
 
     site: Site
     plan: Plan

@@ -15,10 +15,7 @@ from fedshift_client.methods import METHODS
 from fedshift_client.methods.fedavg import FedAvg
 from fedshift_client.node import Node
 
-# A mean cross-entropy this large does not recover, even while it is finite.
-HOPELESS_LOSS = 1e6
-
-_trainer = lru_cache(maxsize=1)(Trainer)
+trainer_for = lru_cache(maxsize=1)(Trainer)
 
 
 def method_for(node: Node, content: RecordDict) -> FedAvg:
@@ -36,7 +33,7 @@ def train_nodes(nodes: Sequence[Node], contents: Sequence[RecordDict]) -> Update
     instructions = [Instruction.read(protocol.config_of(content)) for content in contents]
     method = method_for(nodes[0], contents[0])
     recipe = method.recipe(settings, instructions[0])
-    trainer = _trainer(model, settings.stack)
+    trainer = trainer_for(model, settings.stack)
     mean = _WeightedMean([instruction.weight for instruction in instructions], model.device)
     losses = []
     done = 0
@@ -62,9 +59,12 @@ def train_nodes(nodes: Sequence[Node], contents: Sequence[RecordDict]) -> Update
 
 
 def check_loss(node: Node, loss: float, when: str) -> None:
-    if not loss < HOPELESS_LOSS:
-        advice = "--server-lr" if node.settings.one_gradient else "--lr"
-        if node.settings.weighting == "loss":
+    if not loss < protocol.HOPELESS_LOSS:
+        settings = node.settings
+        advice = "--server-lr" if settings.one_gradient else "--lr"
+        if not settings.one_gradient and settings.server_lr != 1:
+            advice += " or --server-lr"
+        if settings.weighting == "loss":
             advice += ", or use --weighting resample"
         raise DivergedError(
             f"Training diverged at {node.name} {when}: the loss is {loss:.3g}. Lower {advice}."
@@ -78,14 +78,12 @@ class _WeightedMean:
         self.total = sum(weights)
         self.shares = torch.tensor(weights, dtype=torch.float64, device=device) / self.total
         self.sums: dict[str, Tensor] = {}
-        self._scratch: dict[torch.Size, Tensor] = {}
+        self._scratch = self.shares.new_empty(0)
 
     def add(self, key: str, vectors: Tensor, first_node: int) -> None:
         if key not in self.sums:
             self.sums[key] = self.shares.new_zeros(vectors.shape[1])
-        if vectors.shape not in self._scratch:
-            self._scratch[vectors.shape] = self.shares.new_empty(vectors.shape)
-        widened = self._scratch[vectors.shape].copy_(vectors)
+        widened = self._scratch.resize_(vectors.shape).copy_(vectors)
         self.sums[key].addmv_(widened.T, self.shares[first_node : first_node + len(vectors)])
 
     def result(self, key: str) -> Tensor:
