@@ -55,7 +55,7 @@ def resolve(settings: Settings, shape: tuple[int, ...], nodes: int, rows: int) -
     if settings.method == "scaffold":
         values["momentum"] = 0.0  # its control variates assume plain SGD
     values.setdefault("eval_every", -(-values["rounds"] // 10))
-    values.setdefault("predictor_rounds", max(values["rounds"] // 3, 1))
+    values.setdefault("predictor_rounds", max(values["rounds"] // 2, 1))
     resolved = Settings.model_validate(values)
     _check(resolved, shape)
     return resolved
