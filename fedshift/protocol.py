@@ -201,7 +201,11 @@ def body_content(body: BaseModel) -> RecordDict:
 
 
 def config_of(content: RecordDict) -> Config:
-    return content.config_records["config"]
+    # `config_records` would copy and check every record, for each node in each round.
+    record = content["config"]
+    if not isinstance(record, ConfigRecord):
+        raise TypeError("config is not a ConfigRecord")
+    return record
 
 
 def body_of(content: RecordDict, model: type[Model]) -> Model:

@@ -20,7 +20,7 @@ from fedshift_sim.cluster import Placement, place
 from tiny import FEDSHIFT, distance, flags, offline_environment, wait_until
 
 SHORT = {"model": "cnn", "rounds": 3, "local_steps": 2, "predictor_steps": 20}
-LONG = {"rounds": 100, "local_steps": 4, "nodes_per_round": 4, "checkpoint_seconds": 0.3}
+LONG = {"rounds": 250, "local_steps": 4, "nodes_per_round": 4, "checkpoint_seconds": 0.3}
 
 
 def python(script, *arguments, **options):
@@ -36,14 +36,17 @@ def start(folder, settings, **options):
     return subprocess.Popen(command, start_new_session=True, **pipes, **options)
 
 
-def all_gone(processes):
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
+def told(question, *arguments):
+    """Nothing, if the process has just ended."""
+    try:
+        return question(*arguments)
+    except psutil.NoSuchProcess:
+        return []
 
-    return wait_until(lambda: not any(map(alive, processes)), 60)
+
+def all_gone(processes):
+    ended = ([], psutil.STATUS_ZOMBIE)
+    return wait_until(lambda: all(told(process.status) in ended for process in processes), 60)
 
 
 @pytest.fixture
@@ -75,7 +78,7 @@ def test_two_runs_at_once_agree_with_one_process_and_call_nobody(run, tmp_path, 
     drivers = [start(f, SHORT | {"workers": n}, env=environment) for n, f in enumerate(folders, 1)]
     wait_until(lambda: folders[1].events() or drivers[1].poll() is not None)
     children = psutil.Process(drivers[1].pid).children(recursive=True)
-    sockets = [s for child in children if child.is_running() for s in child.net_connections("tcp")]
+    sockets = [s for child in children for s in told(child.net_connections, "tcp")]
     assert {s.raddr.ip.removeprefix("::ffff:") for s in sockets if s.raddr} == {"127.0.0.1"}
     in_process = run(**SHORT)
     for driver, folder in zip(drivers, folders, strict=True):
@@ -107,14 +110,14 @@ def test_kills_and_ctrl_c_change_no_bit_and_leave_no_process(tmp_path, method):
         return children
 
     driver = start(folder, settings)
-    next(c for c in children_after(driver, 10) if "ray::Worker" in c.cmdline()[0]).kill()
-    children = children_after(driver, 40)
+    next(c for c in children_after(driver, 10) if "ray::Worker" in str(told(c.cmdline))).kill()
+    children = children_after(driver, 60)
     driver.kill()
     assert all_gone(children)
 
     again = [*FEDSHIFT, "resume", folder.path]
     driver = subprocess.Popen(again, stderr=subprocess.PIPE, text=True, start_new_session=True)
-    children = children_after(driver, 65)
+    children = children_after(driver, 140)
     os.killpg(driver.pid, signal.SIGINT)
     assert "fedshift resume" in driver.communicate()[1] and driver.returncode == 130
     assert all_gone(children) and not folder.finished

@@ -148,5 +148,7 @@ def test_200_nodes_on_digits_run_with_a_warning(run, scenario):
 def test_the_example_model_runs(run, monkeypatch):
     monkeypatch.chdir(ROOT / "examples")
     monkeypatch.syspath_prepend(ROOT / "examples")
-    first, second = (run(model="own_model:build", local_steps=30) for _ in range(2))
+    first, second = (
+        run(model="own_model:build", method="balanced", local_steps=30) for _ in range(2)
+    )
     assert first.summary().accuracy > 0.7 and distance(first, second) == 0

@@ -39,7 +39,9 @@ def test_objective_by_hand():
 def test_steps_equal_pytorchs_optimisers(adam):
     model = fresh_model("lenet", SHAPE, 3, 0, CPU)
     reference = copy.deepcopy(model.module)
-    recipe = Recipe(4, 8, 1e-3 if adam else 0.1, momentum=0.9, weight_decay=0.01, adam=adam)
+    recipe = Recipe(
+        4, 8, 1e-3 if adam else 0.1, momentum=0.9, weight_decay=0.01, adam=adam, decay=adam
+    )
     job = Job(rows(0), 1, model.read().clone())
     kind, extra = (torch.optim.Adam, {}) if adam else (torch.optim.SGD, {"momentum": 0.9})
     optimiser = kind(reference.parameters(), lr=recipe.lr, weight_decay=0.01, **extra)

@@ -104,6 +104,7 @@ def _with_local_predictor(node: Node) -> tuple[Floats, Floats]:
         lr=PREDICTOR_RATE,
         zeta=settings.zeta if settings.estimator == "vrls" else 0.0,
         adam=True,
+        decay=True,  # or the last few batches decide how often each rare class is predicted
     )
     job = Job(data, derive_seed(settings.seed, node.name, "predictor"), predictor.read())
     check_loss(node, train(predictor, job, recipe)[1].item(), "in its predictor")

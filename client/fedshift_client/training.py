@@ -10,7 +10,7 @@ from torch import Tensor
 from fedshift import protocol
 from fedshift.errors import DivergedError
 from fedshift.learning.stacked import Trainer
-from fedshift.protocol import Instruction, Update
+from fedshift.protocol import Config, Instruction, Update
 from fedshift_client.methods import METHODS
 from fedshift_client.methods.fedavg import FedAvg
 from fedshift_client.node import Node
@@ -24,14 +24,14 @@ def method_for(node: Node, content: RecordDict) -> FedAvg:
 
 
 def train_node(node: Node, content: RecordDict) -> RecordDict:
-    return train_nodes([node], [content]).content()
+    return train_nodes([node], [protocol.config_of(content)], content).content()
 
 
-def train_nodes(nodes: Sequence[Node], contents: Sequence[RecordDict]) -> Update:
-    """The nodes' weighted mean. Their instructions must be of one round, with the same arrays."""
+def train_nodes(nodes: Sequence[Node], configs: Sequence[Config], arrays: RecordDict) -> Update:
+    """The nodes' weighted mean. Their instructions must be of one round."""
     settings, model = nodes[0].settings, nodes[0].model
-    instructions = [Instruction.read(protocol.config_of(content)) for content in contents]
-    method = method_for(nodes[0], contents[0])
+    instructions = [Instruction.read(config) for config in configs]
+    method = method_for(nodes[0], arrays)
     recipe = method.recipe(settings, instructions[0])
     trainer = trainer_for(model, settings.stack)
     mean = _WeightedMean([instruction.weight for instruction in instructions], model.device)

@@ -28,7 +28,8 @@ class Recipe:
     weight_decay: float = 0.0
     zeta: float = 0.0  # VRLS's entropy term
     mu: float = 0.0  # FedProx's proximal term
-    adam: bool = False  # with a rate that decays over the steps, as a predictor needs
+    adam: bool = False
+    decay: bool = False  # of Adam's rate over the steps, along a cosine
     augment: Augment = "none"
 
 
@@ -111,7 +112,7 @@ def take_steps(
     """Train `parameters` in place. Nothing here waits for the device."""
     anchor = model.split(start)[: len(parameters)] if recipe.mu else []
     corrections = [] if correction is None else model.split(correction)
-    optimiser = DecayingAdam(parameters, recipe) if recipe.adam else Sgd(parameters, recipe)
+    optimiser = ScheduledAdam(parameters, recipe) if recipe.adam else Sgd(parameters, recipe)
     losses = []
     for drawn in draws:
         masks = [
@@ -134,12 +135,14 @@ def take_steps(
     return torch.stack(losses).mean(0)
 
 
-class DecayingAdam:
-    """At a constant rate, the last few batches decide how often each rare class is predicted."""
+class ScheduledAdam:
+    """Adam at the recipe's rate for each step."""
 
     def __init__(self, parameters: list[Tensor], recipe: Recipe) -> None:
         self.adam = Adam(parameters, recipe.lr)
-        self.rates = (cosine(recipe.lr, step / recipe.steps) for step in range(recipe.steps))
+        self.rates = (
+            cosine(recipe.lr, recipe.decay * step / recipe.steps) for step in range(recipe.steps)
+        )
 
     def step(self, grads: Sequence[Tensor]) -> None:
         self.adam.lr = next(self.rates)

@@ -24,6 +24,7 @@ from fedshift.processes import LOOPBACK, free_port
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.report.table import Table
 from fedshift.settings import Settings
+from fedshift_sim.cluster import KEEP_MEMORY
 
 HERE = Path(__file__).resolve().parent
 # NODES,MODEL,LOCAL_STEPS: rounds, and rounds for Flower's runtime, whose rounds take longer.
@@ -117,7 +118,7 @@ def run_bare(work: Work) -> Result:
 
 
 def run_peer(work: Work, commands: list[list[str]], environment: dict[str, str]) -> Result:
-    variables = work.environment() | environment
+    variables = KEEP_MEMORY | work.environment() | environment
     timing = measure(*commands, rounds_file=work.rounds_file, environment=variables, memory=False)
     return Result(timing, work.counts())
 

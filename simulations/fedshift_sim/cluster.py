@@ -19,9 +19,10 @@ from ray._private.node import Node as RayNode
 from fedshift.errors import InputError
 from fedshift.settings import Settings
 
-LOCAL_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"
-}  # binds Ray to loopback, on Linux too
+# glibc would hand a step's activations back to the system, and fault them in again in the next.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
+# Despite its name, this binds Ray to loopback on Linux too.
+LOCAL_ENVIRONMENT = KEEP_MEMORY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _quiet_start(local: bool) -> Iterator[None]:
         if local:
             unset = {k: v for k, v in LOCAL_ENVIRONMENT.items() if k not in os.environ}
             stack.enter_context(patch.dict(os.environ, unset))
-            if unset:
+            if unset.keys() - KEEP_MEMORY:
                 stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
             # The API server asks cloud metadata addresses even with statistics and the dashboard
             # off, and no option stops it. One machine needs no autoscaler or log monitor either.

@@ -115,12 +115,10 @@ class PoolGrid(Grid):
     def _call(self, messages: list[Message]) -> Call:
         call = Call(messages[0].metadata.message_type, [], [], {})
         for message in messages:
-            node_id, records = message.metadata.dst_node_id, message.content
+            node_id = message.metadata.dst_node_id
             call.node_ids.append(node_id)
-            call.contents.append(
-                RecordDict({k: r for k, r in records.items() if not isinstance(r, ArrayRecord)})
-            )
-            kept = protocol.kept_of(protocol.config_of(records))
+            call.configs.append(dict(protocol.config_of(message.content).items()))
+            kept = protocol.kept_of(call.configs[-1])
             if kept.accepted:
                 call.states[self.names[node_id]] = self.store.recall(self.names[node_id], kept)
         return call

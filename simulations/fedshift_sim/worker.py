@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedshift import protocol
@@ -29,7 +30,7 @@ class Call:
 
     message_type: str
     node_ids: list[int]
-    contents: list[RecordDict]  # without the arrays, which all workers share
+    configs: list[dict[str, Any]]
     states: dict[str, bytes]
 
 
@@ -58,27 +59,24 @@ class Worker:
 
     def answer(self, call: Call, arrays: dict[str, ArrayRecord]) -> Answer:
         self.store.states, self.store.written = call.states, {}
-        for content in call.contents:
-            content.update(arrays)
-        if call.message_type == protocol.TRAIN and "mergeable" in protocol.config_of(
-            call.contents[0]
-        ):
-            return Answer([self._train_together(call)], self.store.written)
+        if call.message_type == protocol.TRAIN and "mergeable" in call.configs[0]:
+            return Answer([self._train_together(call, arrays)], self.store.written)
         replies = []
-        for node_id, content in zip(call.node_ids, call.contents, strict=True):
+        for node_id, config in zip(call.node_ids, call.configs, strict=True):
+            content = RecordDict({**arrays, "config": ConfigRecord(config)})
             context = Context(RUN_ID, node_id, {}, RecordDict(), {})
             reply = self.app(Message(content, node_id, call.message_type), context)
             replies.append(reply.error if reply.has_error() else reply.content)
         return Answer(replies, self.store.written)
 
-    def _train_together(self, call: Call) -> RecordDict | Error:
+    def _train_together(self, call: Call, arrays: dict[str, ArrayRecord]) -> RecordDict | Error:
         """What the ClientApp does for one node, for all of them at once."""
         from fedshift_client.training import train_nodes
 
-        plan = protocol.read_plan(protocol.config_of(call.contents[0])["plan"])
+        plan = protocol.read_plan(call.configs[0]["plan"])
         try:
             nodes = [self._node(node_id, plan) for node_id in call.node_ids]
-            return train_nodes(nodes, call.contents).content()
+            return train_nodes(nodes, call.configs, RecordDict({**arrays})).content()
         except Exception as error:
             if told := explained(error):
                 return protocol.to_error(told)
