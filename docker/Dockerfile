@@ -11,15 +11,17 @@ RUN apt-get update \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:/usr/sbin:/usr/bin:/sbin:/bin PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 
-# What pip installs PyTorch from. For CUDA: --build-arg TORCH="torch torchvision"
-ARG TORCH="--index-url https://download.pytorch.org/whl/cpu torch torchvision"
-RUN pip install ${TORCH} && pip list --format freeze | grep '^torch==' > /opt/torch.txt
+# uv knows where PyTorch's CPU builds are. For CUDA: --build-arg TORCH="torch torchvision"
+ARG TORCH="--torch-backend=cpu torch torchvision"
+ENV VIRTUAL_ENV=/opt/venv UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
+RUN pip install uv && uv pip install ${TORCH} \
+    && pip list --format freeze | grep '^torch==' > /opt/torch.txt
 
 # Dependencies get their own layer, and may not replace the PyTorch chosen above.
 COPY pyproject.toml /src/
 RUN python -c "import tomllib; \
 print(*tomllib.load(open('/src/pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
-    | pip install --constraint /opt/torch.txt --requirement /dev/stdin
+    | uv pip install --constraint /opt/torch.txt --requirement -
 
 COPY . /src
 RUN pip install --no-deps /src
