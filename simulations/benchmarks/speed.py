@@ -1,7 +1,7 @@
 """The same FedAvg work on fedshift, Flower's simulation runtime, pfl and bare PyTorch.
 
 Each contestant is a fresh command on two processes, and one stopwatch times them all: the moments
-at which they add a line to a file, once a round. Needs Linux and the `benchmarks` extra.
+at which they add a line to a file, once a round. Needs Linux, the `dev` extra and pfl.
 """
 
 import math
