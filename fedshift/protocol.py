@@ -7,10 +7,13 @@ The others carry a typed body as JSON.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from io import BytesIO
 from typing import Annotated, Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.common.constant import SType
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedshift.arrays import Floats, Ints, Weights
@@ -177,11 +180,35 @@ class MergedReply(Message):
 
 
 def to_record(weights: Weights) -> ArrayRecord:
-    return ArrayRecord({name: Array(np.asarray(array)) for name, array in weights.items()})
+    return ArrayRecord({name: _encode(np.asarray(array)) for name, array in weights.items()})
 
 
 def to_weights(record: ArrayRecord) -> Weights:
-    return {name: array.numpy() for name, array in record.items()}
+    return {name: _decode(array) for name, array in record.items()}
+
+
+def _encode(array: NDArray[Any]) -> Array:
+    dtype = array.dtype.name
+    data = _npy_header(dtype, array.shape) + array.astype(dtype, copy=False).tobytes()
+    return Array(dtype, array.shape, SType.NUMPY, data)
+
+
+def _decode(array: Array) -> NDArray[Any]:
+    if array.stype == SType.NUMPY and array.dtype in ("float32", "float64"):
+        header = _npy_header(array.dtype, tuple(array.shape))
+        if array.data.startswith(header):
+            values = np.frombuffer(array.data, array.dtype, offset=len(header))
+            return values.reshape(array.shape).copy()
+    return array.numpy()
+
+
+@lru_cache(maxsize=1024)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """Writing and parsing one for each layer took a tenth of a small federation's round."""
+    file = BytesIO()
+    fields = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, fields)
+    return file.getvalue()
 
 
 def kept_config(kept: Kept) -> Config:

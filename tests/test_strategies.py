@@ -4,16 +4,20 @@ The model is a bias (b, −b). A step at rate 1 from 0 takes node a to b = 0.5 a
 a second step adds 1 − sigmoid(1) = 0.268941.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg as FlowersFedAvg
 from safetensors.numpy import load_file
 
 from fedshift import protocol
-from fedshift.errors import RunError
+from fedshift.errors import DivergedError, RunError
 from fedshift.runs.checkpoint import Checkpoint
 from fedshift.runs.store import state_path
+from fedshift_client.methods.fedavg import FedAvg as NodeSideFedAvg
 from fedshift_server import IWERM, FedAvg
 from fedshift_server.optimizer import Optimizer
 from fedshift_sim.grid import PoolGrid
@@ -186,3 +190,15 @@ def test_a_bad_ratio_is_left_out(bad):
     (message,) = strategy.configure_train(1, ArrayRecord([np.zeros(2)]), ConfigRecord(), grid)
     assert message.content["config"]["class-weights"] == pytest.approx([0.4, 1.6])
     assert strategy._federation.dropped == {"3": 1}
+
+
+def test_a_node_whose_last_step_overflows_is_named_among_those_merged(run, monkeypatch):
+    job = NodeSideFedAvg.job
+
+    def overflowing(self, node, instruction):
+        push = torch.full((2,), np.inf) if node.name == "b" else None
+        return replace(job(self, node, instruction), correction=push)
+
+    monkeypatch.setattr(NodeSideFedAvg, "job", overflowing)
+    with pytest.raises(DivergedError, match="diverged at b in round 1"):
+        run(PAIR, **BY_HAND, method="fedavg")

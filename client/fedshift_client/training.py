@@ -1,5 +1,6 @@
 """Answering `train`: for one node at a site, or for all of a worker's nodes with one reply."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -38,21 +39,26 @@ def train_nodes(nodes: Sequence[Node], configs: Sequence[Config], arrays: Record
     losses = []
     done = 0
     while done < len(nodes):
-        # Jobs may hold a vector each, so make only as many as train together.
-        group = range(done, min(done + trainer.stack, len(nodes)))
+        group = range(done, min(done + trainer.jobs_at_once(recipe), len(nodes)))
         jobs = [method.job(nodes[i], instructions[i]) for i in group]
         for trained, loss in trainer.train(jobs, recipe):
             mean.add("arrays", trained, done)
-            # The sum is finite only if every weight is.
-            losses.append(loss + 0 * trained.sum(1))
-            for vector in trained:
+            losses.append(loss)
+            for vector in trained.unbind():
                 extras = method.finish(nodes[done], instructions[done], recipe, vector)
                 for key, extra in extras.items():
                     mean.add(key, extra[None], done)
                 done += 1
     node_losses = torch.cat(losses).tolist()
+    when = f"in round {instructions[0].server_round}"
     for node, node_loss in zip(nodes, node_losses, strict=True):
-        check_loss(node, node_loss, f"in round {instructions[0].server_round}")
+        check_loss(node, node_loss, when)
+    if not mean.sums["arrays"].sum().isfinite():
+        # The mean is finite only if every reply is. Training again, one by one, finds the culprit.
+        if len(nodes) > 1:
+            for node, config in zip(nodes, configs, strict=True):
+                train_nodes([node], [config], arrays)
+        check_loss(nodes[0], math.nan, when)
     shared = model.tensors.keys() - method.private
     records = {key: model.unpack(mean.result(key), shared) for key in mean.sums}
     return Update(records, mean.total, sum(node_losses) / len(nodes))
@@ -76,15 +82,19 @@ class _WeightedMean:
 
     def __init__(self, weights: list[float], device: torch.device) -> None:
         self.total = sum(weights)
-        self.shares = torch.tensor(weights, dtype=torch.float64, device=device) / self.total
+        self.shares = [weight / self.total for weight in weights]
         self.sums: dict[str, Tensor] = {}
-        self._scratch = self.shares.new_empty(0)
+        self._scratch = torch.empty(0, dtype=torch.float64, device=device)
 
     def add(self, key: str, vectors: Tensor, first_node: int) -> None:
         if key not in self.sums:
-            self.sums[key] = self.shares.new_zeros(vectors.shape[1])
+            self.sums[key] = self._scratch.new_zeros(vectors.shape[1])
         widened = self._scratch.resize_(vectors.shape).copy_(vectors)
-        self.sums[key].addmv_(widened.T, self.shares[first_node : first_node + len(vectors)])
+        shares = self.shares[first_node : first_node + len(vectors)]
+        if len(shares) == 1:
+            self.sums[key].add_(widened[0], alpha=shares[0])
+        else:
+            self.sums[key].addmv_(widened.T, widened.new_tensor(shares))
 
     def result(self, key: str) -> Tensor:
         return self.sums[key] if len(self.shares) > 1 else self.sums[key].float()

@@ -27,6 +27,9 @@ class MaskedDropout(nn.Module):
         self.width, self.rate = width, rate
         self.register_buffer("mask", None, persistent=False)
 
+    def hand(self, mask: Tensor | None) -> None:
+        self._buffers["mask"] = mask  # assigning the attribute would register the buffer anew
+
     def forward(self, x: Tensor) -> Tensor:
         if self.training and self.mask is not None:
             return x * self.mask

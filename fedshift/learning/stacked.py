@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call, vmap
 
+from fedshift.arrays import Ints
 from fedshift.learning import batches
 from fedshift.learning.batches import TrainingSet
 from fedshift.learning.flat import FlatModel
@@ -16,6 +17,7 @@ from fedshift.learning.training import Job, Recipe, take_steps, train
 # A larger model fills the GPU by itself, and its grouped convolutions are slower than plain ones.
 MOST_PARAMETERS_TO_STACK = 2_000_000
 DEFAULT_STACK = 256
+MOST_VALUES_IN_JOBS = 8_000_000
 
 
 class Trainer:
@@ -28,17 +30,24 @@ class Trainer:
         self._first_rows: WeakKeyDictionary[TrainingSet, int] = WeakKeyDictionary()
         self._features = torch.empty(0, device=model.device)
 
+    def jobs_at_once(self, recipe: Recipe) -> int:
+        """How many to hand to `train`. Each has its draws, and may hold a vector of its own."""
+        draws = recipe.steps * recipe.batch_size * batches.FIRST_MASK
+        return max(self.stack, MOST_VALUES_IN_JOBS // (self.model.trainable_size + draws))
+
     def train(self, jobs: Sequence[Job], recipe: Recipe) -> Iterator[tuple[Tensor, Tensor]]:
         """(nodes, values) weights and their losses, in order. Use each before taking the next."""
+        # In one go: between steps, with the caches cold, drawing takes several times as long.
+        draws = [job.draw(self.model, recipe) for job in jobs]
         done = 0
         while done < len(jobs):
             group = jobs[done : done + self.stack]
             try:
                 if len(group) == 1:
-                    vector, loss = train(self.model, group[0], recipe)
+                    vector, loss = train(self.model, group[0], recipe, draws[done])
                     result = vector[None], loss[None]
                 else:
-                    result = self._train_stack(group, recipe)
+                    result = self._train_stack(group, recipe, draws[done : done + len(group)])
             except torch.OutOfMemoryError:
                 if len(group) == 1:
                     raise
@@ -53,10 +62,12 @@ class Trainer:
                 done += len(group)
                 yield result
 
-    def _train_stack(self, jobs: Sequence[Job], recipe: Recipe) -> tuple[Tensor, Tensor]:
+    def _train_stack(
+        self, jobs: Sequence[Job], recipe: Recipe, each_drawn: list[Ints]
+    ) -> tuple[Tensor, Tensor]:
         model = self.model
         self._make_resident([job.data for job in jobs])
-        draws = np.stack([job.draw(model, recipe) for job in jobs], axis=2)
+        draws = np.stack(each_drawn, axis=2)
         draws[:, batches.ROW] += np.array([[self._first_rows[job.data]] for job in jobs])
         start = torch.stack([job.start for job in jobs])
         arrays = [view.clone(memory_format=torch.contiguous_format) for view in model.split(start)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from fedshift.arrays import Floats, Ints
 from fedshift.learning import batches
@@ -57,6 +58,8 @@ class Job:
 
 def objective(logits: Tensor, labels: Tensor, class_weights: Tensor | None, zeta: float) -> Tensor:
     """Mean over the batch of w(y)·(cross-entropy + ζ·Σ f log f)."""
+    if logits.dim() == 2 and class_weights is None and not zeta:
+        return cross_entropy(logits, labels)  # the same, in fewer operations
     log_probs = logits.log_softmax(-1)
     losses = -log_probs.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
     if zeta:
@@ -66,12 +69,15 @@ def objective(logits: Tensor, labels: Tensor, class_weights: Tensor | None, zeta
     return losses.mean(-1)
 
 
-def train(model: FlatModel, job: Job, recipe: Recipe) -> tuple[Tensor, Tensor]:
+def train(
+    model: FlatModel, job: Job, recipe: Recipe, draws: Ints | None = None
+) -> tuple[Tensor, Tensor]:
     """One node's trained vector, which is the model's live one, and its mean loss."""
+    draws = job.draw(model, recipe) if draws is None else draws
 
     def forward(inputs: Tensor, masks: list[Tensor]) -> Tensor:
         for layer, mask in zip(model.dropouts.values(), masks, strict=True):
-            layer.mask = mask
+            layer.hand(mask)
         logits: Tensor = model.module(model.arrange(inputs))
         return logits
 
@@ -86,7 +92,7 @@ def train(model: FlatModel, job: Job, recipe: Recipe) -> tuple[Tensor, Tensor]:
             forward,
             model.parameters,
             job.data.features,
-            torch.from_numpy(job.draw(model, recipe)).to(model.device),
+            torch.from_numpy(draws).to(model.device),
             recipe,
             job.start,
             None if job.loss_weights is None else job.start.new_tensor(job.loss_weights),
@@ -94,7 +100,7 @@ def train(model: FlatModel, job: Job, recipe: Recipe) -> tuple[Tensor, Tensor]:
         )
     finally:
         for layer in model.dropouts.values():
-            layer.mask = None
+            layer.hand(None)
     return model.read(), loss
 
 
@@ -121,7 +127,8 @@ def take_steps(
         ]
         logits = forward(batches.inputs(features, drawn, recipe.augment), masks)
         loss = objective(logits, drawn[batches.LABEL], loss_weights, recipe.zeta)
-        grads = torch.autograd.grad(loss.sum(), parameters, materialize_grads=True)
+        total = loss.sum() if loss.dim() else loss
+        grads = torch.autograd.grad(total, parameters, materialize_grads=True)
         losses.append(loss.detach())
         with torch.no_grad():
             if recipe.weight_decay:
@@ -132,7 +139,7 @@ def take_steps(
             if corrections:
                 grads = torch._foreach_add(grads, corrections)
             optimiser.step(grads)
-    return torch.stack(losses).mean(0)
+    return torch.stack(losses).mean(0) if len(losses) > 1 else losses[0]
 
 
 class ScheduledAdam:
