@@ -9,7 +9,7 @@ from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorEr
 
 from fedshift.data.sites import Site
 from fedshift.errors import RunError
-from fedshift_sim.cluster import Placement
+from fedshift_sim.cluster import MOST_BYTES_IN_A_CALL, Placement
 from fedshift_sim.worker import Answer, Call, Worker
 
 MOST_DEATHS_IN_ONE_CALL = 3
@@ -20,7 +20,10 @@ class ActorPool:
     def __init__(self, placement: Placement) -> None:
         self.placement, self.size = placement, placement.actors
         self._remote: Any = ray.remote(Worker).options(
-            num_cpus=placement.cpus, num_gpus=placement.gpus, scheduling_strategy="SPREAD"
+            num_cpus=placement.cpus,
+            num_gpus=placement.gpus,
+            scheduling_strategy="SPREAD",
+            enable_task_events=False,
         )
         self.actors: list[Any] = [self._remote.remote() for _ in range(self.size)]
         self._sites: Any = None
@@ -33,7 +36,8 @@ class ActorPool:
 
     def answer(self, calls: dict[int, Call], arrays: dict[str, ArrayRecord]) -> list[Answer]:
         self._await_loading()
-        shared = ray.put(arrays)
+        size = len(calls) * sum(record.count_bytes() for record in arrays.values())
+        shared = arrays if size < MOST_BYTES_IN_A_CALL else ray.put(arrays)
         pending = {i: self.actors[i].answer.remote(call, shared) for i, call in calls.items()}
         return [self._result(i, pending[i], call, shared) for i, call in calls.items()]
 

@@ -23,6 +23,8 @@ from fedshift.settings import Settings
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
 # Despite its name, this binds Ray to loopback on Linux too.
 LOCAL_ENVIRONMENT = KEEP_MEMORY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Up to this size, arrays reach a worker sooner inside a call than through the object store.
+MOST_BYTES_IN_A_CALL = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ def connected(settings: Settings) -> Iterator[None]:
             )
             cores = min(_cores(), (settings.workers or settings.nodes_per_round) * settings.threads)
             options |= {"num_cpus": cores, "include_dashboard": False}
+            options["_system_config"] = {"max_direct_call_object_size": MOST_BYTES_IN_A_CALL}
             options["_temp_dir"] = stack.enter_context(scratch)
         stack.callback(ray.shutdown)
         try:
