@@ -11,9 +11,9 @@ LEARNING_RATES = {
     "iw-erm": 0.05,
     "balanced": 0.05,
     "fedavg": 0.1,
-    "fedprox": 0.1,
+    "fedprox": 0.05,
     "fedbn": 0.1,
-    "scaffold": 0.1,
+    "scaffold": 0.3,
 }
 # A rare row's loss may be weighted by a hundred or more.
 LOSS_WEIGHTING_RATE = 0.005
