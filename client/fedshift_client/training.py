@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from flwr.app import RecordDict
 from torch import Tensor
@@ -81,20 +82,26 @@ class _WeightedMean:
     """Sums in float64: in float32, the order of summation alone changes the trained model."""
 
     def __init__(self, weights: list[float], device: torch.device) -> None:
-        self.total = sum(weights)
-        self.shares = [weight / self.total for weight in weights]
+        self.total, self._unit = sum(weights), max(weights)
+        self._weights = [weight / self._unit for weight in weights]
         self.sums: dict[str, Tensor] = {}
         self._scratch = torch.empty(0, dtype=torch.float64, device=device)
 
     def add(self, key: str, vectors: Tensor, first_node: int) -> None:
         if key not in self.sums:
             self.sums[key] = self._scratch.new_zeros(vectors.shape[1])
+        total, weights = self.sums[key], self._weights[first_node : first_node + len(vectors)]
+        if weights == [1] and total.is_cpu:
+            # NumPy widens as it adds, which saves a pass over the model for nodes of equal size.
+            with np.errstate(invalid="ignore"):
+                np.add(total.numpy(), vectors.numpy()[0], out=total.numpy())
+            return
         widened = self._scratch.resize_(vectors.shape).copy_(vectors)
-        shares = self.shares[first_node : first_node + len(vectors)]
-        if len(shares) == 1:
-            self.sums[key].add_(widened[0], alpha=shares[0])
+        if len(weights) == 1:
+            total.add_(widened[0], alpha=weights[0])
         else:
-            self.sums[key].addmv_(widened.T, widened.new_tensor(shares))
+            total.addmv_(widened.T, widened.new_tensor(weights))
 
     def result(self, key: str) -> Tensor:
-        return self.sums[key] if len(self.shares) > 1 else self.sums[key].float()
+        mean = self.sums[key] * (self._unit / self.total)
+        return mean if len(self._weights) > 1 else mean.float()
