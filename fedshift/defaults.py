@@ -11,7 +11,7 @@ LEARNING_RATES = {
     "iw-erm": 0.05,
     "balanced": 0.05,
     "fedavg": 0.1,
-    "fedprox": 0.05,
+    "fedprox": 0.1,
     "fedbn": 0.1,
     "scaffold": 0.3,
 }
