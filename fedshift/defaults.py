@@ -13,7 +13,7 @@ LEARNING_RATES = {
     "fedavg": 0.1,
     "fedprox": 0.1,
     "fedbn": 0.1,
-    "scaffold": 0.3,
+    "scaffold": 0.1,
 }
 # A rare row's loss may be weighted by a hundred or more.
 LOSS_WEIGHTING_RATE = 0.005
