@@ -155,6 +155,12 @@ def table(title: str, seconds: dict[str, dict[str, float]], digits: int) -> Tabl
 )
 @click.option("--rounds", type=click.IntRange(2), help="Rounds for every row and contestant.")
 @click.option(
+    "--repeats",
+    type=click.IntRange(1),
+    default=1,
+    help="Turns for each contestant. Its fastest counts, which helps on a shared host.",
+)
+@click.option(
     "--pfl-dir",
     type=click.Path(exists=True, resolve_path=True, path_type=Path),
     help="Where `pip install --target` put pfl, to keep its pins out of this environment.",
@@ -164,6 +170,7 @@ def main(
     rows: tuple[str, ...],
     peers: tuple[str, ...],
     rounds: int | None,
+    repeats: int,
     pfl_dir: Path | None,
 ) -> None:
     switch_off_telemetry()
@@ -177,16 +184,19 @@ def main(
     for row in rows or ROWS:
         nodes, model, steps = row.split(",")
         work = Work(int(nodes), model, int(steps), 0, str(Path(data_dir).expanduser().resolve()))
-        for name, run in contestants.items():
+        for name, run in [*contestants.items()] * repeats:
             with tempfile.TemporaryDirectory() as folder:
                 count = rounds or ROWS[row][run is run_flower]
                 result = run(replace(work, rounds=count, folder=folder))
             check_counts(name, work, result)
-            per_round.setdefault(row, {})[name] = result.timing.seconds_per_round
-            first_round.setdefault(row, {})[name] = result.timing.seconds_to_first_round
+            for fastest, seconds in (
+                (per_round.setdefault(row, {}), result.timing.seconds_per_round),
+                (first_round.setdefault(row, {}), result.timing.seconds_to_first_round),
+            ):
+                fastest[name] = min(seconds, fastest.get(name, math.inf))
             click.echo(
                 f"{row} {name}: {result.counts[0]:g} steps of {BATCH_SIZE} rows a round, "
-                f"{per_round[row][name]:.4f} s a round",
+                f"{result.timing.seconds_per_round:.4f} s a round",
                 err=True,
             )
     click.echo(table("Median seconds per round", per_round, 4).markdown())
