@@ -61,6 +61,7 @@ def main() -> None:
         send_metrics_to_platform=False,
     )
     WORK.add_counts(*counter.take())
+    torch.distributed.destroy_process_group()  # left to the exit, its threads may abort the process
 
 
 if __name__ == "__main__":
