@@ -5,7 +5,7 @@ import os
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -125,6 +125,9 @@ def validated(model: type[Model], *layers: Mapping[str, Any]) -> Model:
     for key in sorted(values.keys() - model.model_fields.keys()):
         hint = suggestion(dashed(key), [dashed(name) for name in model.model_fields])
         raise InputError(f"There is no setting called {dashed(key)}.{hint}")
+    for key, value in values.items():
+        if isinstance(value, str) and value.lower() in _choices(model.model_fields[key].annotation):
+            values[key] = value.lower()
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -132,6 +135,13 @@ def validated(model: type[Model], *layers: Mapping[str, Any]) -> Model:
         name = dashed(str(first["loc"][0])) if first["loc"] else "A setting"
         rule = first["msg"].replace("Input should", "it should")
         raise InputError(f"{name} cannot be {first['input']!r}: {rule}.") from None
+
+
+def _choices(kind: Any) -> list[Any]:
+    members = get_args(kind)
+    if get_origin(kind) is Literal:
+        return list(members)
+    return [choice for member in members for choice in _choices(member)]
 
 
 def user_path(text: str) -> Path:

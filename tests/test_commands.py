@@ -71,6 +71,13 @@ def test_a_mistake_gets_a_sentence_and_leaves_no_folder(fedshift, tmp_path, flag
     assert not (tmp_path / "out").exists()
 
 
+def test_choices_in_a_settings_file_take_any_letter_case(fedshift, tmp_path):
+    (tmp_path / "s.toml").write_text('Method = "FedAvg"\nscenario = "IID"\nadapt = "None"\n')
+    assert fedshift(*QUICK, "--config=s.toml", "--out=run").exit_code == 0
+    settings = RunFolder(tmp_path / "run").settings()
+    assert (settings.method, settings.scenario, settings.adapt) == ("fedavg", "iid", "none")
+
+
 def test_divergence_stops_the_run_with_advice(fedshift):
     result = fedshift(*QUICK, "--lr=1e9")
     assert result.exit_code == 1 and "diverged" in result.stderr and "Lower --lr" in result.stderr
