@@ -92,6 +92,7 @@ def table_of(tmp_path, content, name="t.csv"):
     [
         ("x,y\n1.234,a\n5,b\n", [1.234, 5]),
         ("x;y\n1.234;0,5\n950;1\n", [1234, 950]),
+        ("surgery,x\ntotal,1\npartial,2\ntotal,3\n", [1, 2, 3]),
         ("x;y\n1,234;0,5\n", [1.234]),
         ('x,y\n"1,234",0.5\n"$12,000.50",1\n', [1234, 12000.5]),
         ("x;y\n1 234,5 €;a\n−2;b\n15%;c\n1,5E+03;d\nn/a;e\n", [1234.5, -2, 0.15, 1500, np.nan]),
@@ -107,6 +108,8 @@ def test_numbers(tmp_path, content, expected):
         ("", "t.csv is empty"),
         ("x,y\n\n", "t.csv is empty below its header"),
         ("Title\n\nx,y\n1,2\n\nten,2\n", "t.csv, row 6: 'ten' in column 'x'"),
+        ("id,x\na,1\nb,2\n\nTOTAL,3\n", "row 5 begins with 'TOTAL'"),
+        ("id,y,x\na,b,1\n,Grand total:,1\n,,\n", "row 3 begins with 'Grand total:'"),
         ("x,y\n1,2\ninf,2\n", "row 3: 'inf'"),
         ("x;y\n950;1\n1.234;2\n", "row 3: '1.234' .* decimal mark or a thousands separator"),
         ("x,y\n1,2\n1,2,3\n1,2\n", "row 3 has 3 cells, and the header in row 1 has 2"),

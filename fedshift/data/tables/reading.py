@@ -1,5 +1,6 @@
 """A CSV, TSV or Parquet file as named columns, with messages that name the file and the row."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from fedshift.settings import suggestion
 BLANKS = ("", "?", "NA", "N/A", "#N/A", "<NA>", "NaN", "NULL")
 BLANK_SPELLINGS = [spell(word) for word in BLANKS for spell in (str, str.lower, str.title)]
 NOT_TABLES = (".xlsx", ".xls", ".xlsm", ".ods", ".json", ".zip", ".gz", ".bz2", ".xz", ".pkl")
+TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +116,7 @@ def read_table(path: Path) -> RawTable:
         layout = find_layout(path)
         columns, lines = _without_empty_rows(*read_cells(path, layout))
         cells = _named(path, layout.header, columns)
+        _refuse_a_total(path, columns, lines)
         return RawTable(path, cells, lines, layout.decimal_mark, layout.encoding)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
@@ -146,6 +149,20 @@ def _without_empty_rows(
     for position, column in enumerate(columns):  # in place, to hold one spare column at a time
         columns[position] = column.filter(~empty)
     return columns, lines[~empty]
+
+
+def _refuse_a_total(path: Path, columns: list[pa.ChunkedArray], lines: Ints) -> None:
+    """A last row that begins with Total, unless that is a value in other rows too."""
+    for column in columns:
+        cell = column[-1].as_py()
+        if not cell.strip():
+            continue
+        if TOTAL.fullmatch(cell.strip()) and pc.index(column, cell).as_py() == len(column) - 1:
+            raise InputError(
+                f"{path}, row {lines[-1]} begins with {shown(cell)}, like a sum of the rows above. "
+                "Delete it or, if it is data, move it up."
+            )
+        return
 
 
 def _named(
