@@ -59,7 +59,7 @@ def test_scaffold_holds_when_a_killed_site_rejoins(federation):
     federation.sites["b"].crash()
     victim.open()
     federation.sites["b"] = federation.client("b", "b").says("Not admitted yet")
-    run.says("Left out b in round 2")
+    run.says("Left out b in round 2: it is offline.")
     other.reached(run)
     federation.sites["b"].says("Connected")
     other.open()
@@ -110,6 +110,23 @@ def test_fedbn_with_olsa_outlives_a_lost_quorum_and_a_killed_server(federation):
     for name in SITES:
         own = site_model_path(name)
         assert_same_arrays(federation.at_site(name, "resumed") / own, twin.path / own)
+
+
+def test_a_site_whose_data_change_is_left_out_until_they_are_back(federation):
+    path = federation.folder / "data/b/train.npz"
+    original, fewer = path.read_bytes(), {name: rows[20:] for name, rows in np.load(path).items()}
+    changing, restoring = Gate(federation, "b", "changed", 1), Gate(federation, "a", "changed", 2)
+    settings = {"method": "fedavg", "model": "gated_model:plain", "rounds": 3, "eval_every": 0}
+    run = federation.run("changed", **settings, **QUICK)
+    changing.reached(run)
+    np.savez(path, **fewer)
+    changing.open()
+    restoring.reached(run)
+    federation.sites["b"].says("training data changed")
+    path.write_bytes(original)
+    restoring.open()
+    assert "Left out b in round 2: Its training data changed" in run.ends()
+    assert [record.nodes for record in federation.result("changed").rounds()] == [2, 1, 2]
 
 
 def test_a_site_that_missed_the_ratio_phase_joins(federation):

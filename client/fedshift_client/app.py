@@ -18,6 +18,7 @@ from fedshift.protocol import Introduction, Plan
 from fedshift.runs.store import FolderStore
 from fedshift.settings import Settings
 from fedshift_client.node import Node
+from fedshift_client.unchanged import check_class_counts, note_class_counts
 
 Locate = Callable[[Context, Plan], Node]
 
@@ -55,7 +56,7 @@ def locate_by_config(context: Context, plan: Plan) -> Node:
     if _is_real_site(context):
         label, row_id = (str(config.get(key, "")) or None for key in ("label", "id"))
         site = sources.load_site(Path(str(config["data"])), str(config["name"]), label, row_id)
-        store = FolderStore(Path(str(config["folder"])) / file_stem(plan.run))
+        store = FolderStore(_run_folder(context, plan))
         device, threads = str(config.get("device", "auto")), int(config.get("threads", 1))
         own = {"label": label, "id": row_id, "device": device, "threads": threads}
         return Node(site, plan, store, own_settings=own)
@@ -70,6 +71,10 @@ def _is_real_site(context: Context) -> bool:
     return "data" in context.node_config
 
 
+def _run_folder(context: Context, plan: Plan) -> Path:
+    return Path(str(context.node_config["folder"])) / file_stem(plan.run)
+
+
 @lru_cache(maxsize=1)
 def _simulated_nodes(plan_text: str, supernodes: int) -> list[Node]:
     plan = protocol.read_plan(plan_text)
@@ -82,6 +87,10 @@ def _simulated_nodes(plan_text: str, supernodes: int) -> list[Node]:
 def _answer(locate: Locate, handler: str, message: Message, context: Context) -> Message:
     try:
         node = locate(context, protocol.read_plan(protocol.config_of(message.content)["plan"]))
+        if _is_real_site(context):
+            joining = message.metadata.message_type == protocol.JOIN
+            guard = note_class_counts if joining else check_class_counts
+            guard(node.site.train, _run_folder(context, node.plan))
         return Message(pkgutil.resolve_name(handler)(node, message.content), reply_to=message)
     except Exception as error:
         told = explained(error)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedshift.arrays import Ints
@@ -19,6 +20,12 @@ from fedshift.protocol import ERROR_CODES, Config, MergedReply
 Reply = TypeVar("Reply")
 POLL_SECONDS = 0.2
 LONGEST_REASON = 600
+LATE, OFFLINE = "no reply in time", "it is offline"
+FLOWERS_REASONS = {
+    ErrorCode.MESSAGE_UNAVAILABLE: LATE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: LATE,
+    ErrorCode.NODE_UNAVAILABLE: OFFLINE,
+}
 
 
 @dataclass(eq=False)
@@ -105,7 +112,8 @@ class Federation:
         for senders, reply in _by_sender(question, replies):
             try:
                 if reply.has_error():
-                    raise ERROR_CODES.get(reply.error.code, RunError)(reply.error.reason or "")
+                    code, reason = reply.error.code, reply.error.reason or ""
+                    raise ERROR_CODES.get(code, RunError)(FLOWERS_REASONS.get(code, reason))
                 self.bytes_received += _size(reply.content) * len(senders)
                 accepted.append((senders, read(senders, reply.content)))
             except FedshiftError as error:
@@ -115,8 +123,7 @@ class Federation:
                 faults |= dict.fromkeys(senders, RunError(reason))
         answered = {member for senders, _ in accepted for member in senders}
         missing = {
-            member: faults.get(member)
-            or RunError("no reply in time" if member in question.messages else "it is offline")
+            member: faults.get(member) or RunError(LATE if member in question.messages else OFFLINE)
             for member in question.members
             if member not in answered
         }
