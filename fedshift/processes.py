@@ -16,6 +16,7 @@ from fedshift.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 GRACE_SECONDS = 10
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 # The shell leaves a keeper in the child's process group, then becomes the child. The keeper
 # stops the group when our end of its pipe closes, which happens even if we are killed outright.
@@ -51,7 +52,7 @@ def child(
 
 def interrupt_on_signals() -> None:
     """Make SIGTERM, and SIGINT even in a shell's background job, raise KeyboardInterrupt."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import click
 
+from fedshift.processes import STOP_SIGNALS, interrupt_on_signals
+
 
 class InterruptedRun(KeyboardInterrupt):
     """Ctrl-C, with the folder that can be resumed."""
@@ -16,7 +18,8 @@ class InterruptedRun(KeyboardInterrupt):
 
 @contextmanager
 def resumable(advice: str, folder: Path | None = None) -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    interrupt_on_signals()
     try:
         yield
     except KeyboardInterrupt as stop:
@@ -25,4 +28,5 @@ def resumable(advice: str, folder: Path | None = None) -> Iterator[None]:
         click.echo(f"Interrupted.{way}", err=True)
         sys.exit(130)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
