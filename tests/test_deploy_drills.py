@@ -1,7 +1,6 @@
 """Faults on real processes. The drills share one federation, and each leaves it whole."""
 
 import json
-import signal
 
 import numpy as np
 import pytest
@@ -47,6 +46,11 @@ def resume(federation, out):
     return federation.fedshift("server", "run", "--resume", out)
 
 
+def server_app(run):
+    (app,) = (process for process in run.family() if process.name() == "flwr-serverapp")
+    return app
+
+
 def checkpoint(federation, out):
     return Checkpoint.read(federation.result(out).path / "checkpoint.safetensors")
 
@@ -79,6 +83,21 @@ def test_scaffold_holds_when_a_killed_site_rejoins(federation):
     for name, total in sums.items():
         assert np.abs(total).max() > 1e-3
         np.testing.assert_allclose(total / 2, (own[0][name] + own[1][name]) / 2, atol=1e-6)
+
+
+def test_a_site_that_restarts_between_two_polls_is_not_waited_for(federation):
+    gate = Gate(federation, "b", "restarted", 1)
+    settings = {"method": "fedavg", "model": "gated_model:plain", "rounds": 2}
+    run = federation.run("restarted", round_timeout=120, **settings, **QUICK)
+    gate.reached(run)
+    app = server_app(run)
+    app.suspend()
+    federation.sites["b"].stop()
+    gate.open()
+    federation.connect("b")
+    app.resume()
+    assert "Left out b in round 1: it is offline." in run.ends()
+    assert [record.nodes for record in federation.result("restarted").rounds()] == [1, 2]
 
 
 def test_fedbn_with_olsa_outlives_a_lost_quorum_and_a_killed_server(federation):
@@ -162,7 +181,5 @@ def test_other_methods_equal_their_simulation(federation, settings):
 
 def test_a_run_whose_process_dies_fails(federation):
     run = federation.run("died", rounds=1000).says("Waiting for nodes")
-    apps = [process for process in run.family() if process.name() == "flwr-serverapp"]
-    assert len(apps) == 1
-    apps[0].send_signal(signal.SIGKILL)
+    server_app(run).kill()
     assert "process died" in run.ends(1)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
@@ -19,6 +19,7 @@ from fedshift.protocol import ERROR_CODES, Config, MergedReply
 
 Reply = TypeVar("Reply")
 POLL_SECONDS = 0.2
+POLLS_PER_ROLL_CALL = 10
 LONGEST_REASON = 600
 LATE, OFFLINE = "no reply in time", "it is offline"
 FLOWERS_REASONS = {
@@ -87,13 +88,22 @@ class Federation:
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
         """As `Grid.send_and_receive`, which sleeps three seconds between polls."""
         deadline = time.monotonic() + (self.timeout or math.inf)
+        connections = self._connections()
         pending = {key for key in self.grid.push_messages(messages) if key}
         replies: list[Message] = []
+        polls = 0
         while pending:
+            polls += 1
+            # Before the pull, so that a reply sent ahead of a restart still counts.
+            restarted = set() if polls % POLLS_PER_ROLL_CALL else self._restarted(connections)
             for reply in self.grid.pull_messages(list(pending)):
                 replies.append(reply)
                 merged = reply.message_ids if isinstance(reply, MergedReply) else ()
                 pending.difference_update([reply.metadata.reply_to_message_id, *merged])
+            for sent in messages if restarted else ():
+                if sent.metadata.dst_node_id in restarted and sent.metadata.message_id in pending:
+                    replies.append(Message(Error(ErrorCode.NODE_UNAVAILABLE), reply_to=sent))
+                    pending.remove(sent.metadata.message_id)
             if not pending or time.monotonic() > deadline:
                 break
             time.sleep(POLL_SECONDS)
@@ -137,6 +147,15 @@ class Federation:
         replies = self.exchange(list(question.messages.values()))
         accepted = self.accept(question, replies, lambda who, what: read(who[0], what), required)
         return {senders[0]: reply for senders, reply in accepted}
+
+    def _connections(self) -> dict[int, str]:
+        """When each real site connected. A run without a timeout is simulated, and has none."""
+        nodes = self.grid.get_nodes() if self.timeout else ()
+        return {node.node_id: node.last_activated_at for node in nodes}
+
+    def _restarted(self, before: Mapping[int, str]) -> set[int]:
+        """A restart loses the instruction, and Flower says so only while the site is offline."""
+        return {node for node, since in self._connections().items() if before.get(node) != since}
 
     def _drop(
         self, question: Question, missing: dict[Member, FedshiftError], required: bool
