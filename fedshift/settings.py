@@ -117,6 +117,11 @@ class Settings(BaseModel):
     eval_every: int | None = option(None, "Rounds between evaluations; 0 for the last only.", ge=0)
     seed: int = option(0, "Fixes partitions, weights and batches.", ge=0, lt=2**62)
 
+    epsilon: float | None = option(
+        None, "Differential privacy: the most ε that a site's rows spend in a run.", ge=0.01, le=1e3
+    )
+    delta: float = option(1e-5, "The δ that goes with --epsilon.", ge=1e-12, le=0.01)
+
     workers: int | None = option(None, "Ray actors; 0 runs in this process.", ge=0, le=1024)
     threads: int = option(1, "CPU threads of each worker or site.", ge=1, le=1024)
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Where nodes train.")
