@@ -17,6 +17,10 @@ class RunError(FedshiftError, RuntimeError):
     """A run that started and could not finish."""
 
 
+class Refusal(RunError):
+    """A request that breaks a site's terms. The coordinator is told why."""
+
+
 class DivergedError(RunError):
     """Training produced a loss or weights that are not finite."""
 

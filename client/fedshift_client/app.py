@@ -3,6 +3,7 @@
 import logging
 import pkgutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from fedshift.runs.store import FolderStore
 from fedshift.settings import Settings
 from fedshift.support.files import file_stem
 from fedshift_client.node import Node
+from fedshift_client.terms import Terms
 from fedshift_client.unchanged import check_class_counts, note_class_counts
 
 Locate = Callable[[Context, Plan], Node]
@@ -35,6 +37,8 @@ HANDLERS = {
     protocol.EVALUATE: "fedshift_client.evaluation:evaluate",
     protocol.FINISH: "fedshift_client.evaluation:finish",
 }
+# The coordinator names no file at a real site.
+OWN_PATHS = Settings().model_dump(include={"dataset", "data_dir", "partition"})
 
 
 def build_app(locate: Locate) -> ClientApp:
@@ -66,7 +70,7 @@ def locate_by_config(context: Context, plan: Plan) -> Node:
         site = sources.load_site(Path(str(config["data"])), str(config["name"]), **table)
         store = FolderStore(_run_folder(context, plan))
         device, threads = str(config.get("device", "auto")), int(config.get("threads", 1))
-        own = {**table, "device": device, "threads": threads}
+        own = {**table, **OWN_PATHS, "device": device, "threads": threads}
         return Node(site, plan, store, own_settings=own)
     if "partition-id" not in config or plan.out is None:
         raise InputError("This node has no data. Start it with `fedshift client start`.")
@@ -94,12 +98,13 @@ def _simulated_nodes(plan_text: str, supernodes: int) -> list[Node]:
 
 def _answer(locate: Locate, handler: str, message: Message, context: Context) -> Message:
     try:
-        node = locate(context, protocol.read_plan(protocol.config_of(message.content)["plan"]))
-        if _is_real_site(context):
-            joining = message.metadata.message_type == protocol.JOIN
-            guard = note_class_counts if joining else check_class_counts
-            guard(node.site.train, _run_folder(context, node.plan))
-        return Message(pkgutil.resolve_name(handler)(node, message.content), reply_to=message)
+        with _agreed(context, protocol.config_of(message.content)["plan"]) as plan:
+            node = locate(context, plan)
+            if _is_real_site(context):
+                joining = message.metadata.message_type == protocol.JOIN
+                guard = note_class_counts if joining else check_class_counts
+                guard(node.site.train, _run_folder(context, node.plan))
+            return Message(pkgutil.resolve_name(handler)(node, message.content), reply_to=message)
     except Exception as error:
         told = explained(error)
         if _is_real_site(context):
@@ -107,6 +112,12 @@ def _answer(locate: Locate, handler: str, message: Message, context: Context) ->
         if told is None:
             raise
         return Message(protocol.to_error(told), reply_to=message)
+
+
+def _agreed(context: Context, plan_text: str) -> AbstractContextManager[Plan]:
+    if _is_real_site(context):
+        return Terms.of(context.node_config).applied(plan_text)
+    return nullcontext(protocol.read_plan(plan_text))
 
 
 def _for_the_coordinator(error: Exception) -> FedshiftError:

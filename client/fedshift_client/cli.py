@@ -47,6 +47,20 @@ def client() -> None:
 @click.option(
     "--threads", type=click.IntRange(1, 1024), default=1, show_default=True, help="CPU threads."
 )
+@click.option(
+    "--allow",
+    multiple=True,
+    metavar="NAME",
+    help="A model, plug-in or encoder that the coordinator may name, beyond fedshift's own. "
+    "Repeat it for each.",
+)
+@click.option(
+    "--pin",
+    "pins",
+    multiple=True,
+    metavar="FINGERPRINT",
+    help="Share secure sums only with these sites. Repeat it for each.",
+)
 def start(
     bundle_path: Path,
     data: Path,
@@ -57,6 +71,8 @@ def start(
     path: Path | None,
     device: str,
     threads: int,
+    allow: tuple[str, ...],
+    pins: tuple[str, ...],
 ) -> None:
     """Check the data, join with BUNDLE, and take part in every run until Ctrl-C."""
     interrupt_on_signals()
@@ -67,8 +83,11 @@ def start(
         folder = (path or Path(f"fedshift-{file_stem(bundle.name)}")).absolute()
         work = folder / ".work"
         confine_flower(work / "flower")
+        from fedshift.deployment.signing import parse_fingerprint
         from fedshift_client.connection import Connection
+        from fedshift_client.terms import Terms
 
+        terms = Terms(allow=frozenset(allow), pins=frozenset(map(parse_fingerprint, pins)))
         connection = Connection(bundle_path, bundle, click.echo)
         table = {"label": label, "id": id_column, "time": time, "test_from": test_from}
         _check(data, bundle.name, table, device)
@@ -82,6 +101,7 @@ def start(
                 "folder": str(folder),
                 "device": device,
                 "threads": threads,
+                **terms.node_config(),
             }
             connection.keep(work, node_config)
     click.echo("This site has left the federation.")

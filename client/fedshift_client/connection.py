@@ -17,6 +17,7 @@ from fedshift.deployment.bundle import PRIVATE, Address, Bundle, damaged
 from fedshift.deployment.processes import LOOPBACK, child, free_port
 from fedshift.errors import InputError
 from fedshift.support.files import write_atomically
+from fedshift_client import identity
 from fedshift_client.supernode import KeyProbe
 
 POLL_SECONDS = 0.2
@@ -41,7 +42,7 @@ class Connection:
         """Stay in the federation until interrupted, or until the server refuses this site."""
         connected, key = work / "connected", work / "site.key"
         write_atomically(work / "authority.crt", self._bundle.authority)
-        write_atomically(work / "node.toml", tomli_w.dumps(node_config))
+        write_atomically(work / "node.toml", tomli_w.dumps({**node_config, identity.KEY: str(key)}))
         flags: list[str | Path] = [
             "--superlink", self._address, "--root-certificates", work / "authority.crt",
             "--auth-supernode-private-key", key, "--node-config", work / "node.toml",

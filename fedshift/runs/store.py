@@ -16,7 +16,8 @@ class Kept(NamedTuple):
 
 
 def state_path(node: str, round_number: int) -> str:
-    return f"state/{file_stem(node)}/{round_number}.safetensors"
+    """The coordinator names the round, so only a whole number may enter the path."""
+    return f"state/{file_stem(node)}/{round_number:d}.safetensors"
 
 
 def site_model_path(node: str) -> str:

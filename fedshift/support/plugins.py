@@ -6,6 +6,7 @@ Settings hold only names. A Python object gets one from `name_of`, and is found 
 
 import os
 import pkgutil
+import shlex
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from fedshift.errors import InputError
+from fedshift.errors import InputError, Refusal
 
 Objects = Mapping[str, Any]  # by the names that settings hold
 
@@ -27,6 +28,7 @@ RESUME = "fedshift_sim.resume(RUN, {})"
 LOAD = "fedshift.load(RUN, {})"
 
 _handed: ContextVar[Objects] = ContextVar("handed")
+_allowed: ContextVar[Collection[str] | None] = ContextVar("allowed", default=None)
 
 
 @cache
@@ -37,6 +39,8 @@ def installed(group: str) -> dict[str, str]:
 
 def load(name: str, kind: str, registry: Mapping[str, str]) -> Any:
     """What `name` stands for. A module is installed, or lies in the working folder."""
+    if not registry.get(name, "").startswith("fedshift."):
+        permit(name, kind)
     if name in handed():
         return handed()[name]
     if _is_lost(name):
@@ -50,6 +54,26 @@ def load(name: str, kind: str, registry: Mapping[str, str]) -> Any:
             f"Cannot load the {kind} {name}: {type(error).__name__}: {error}. Its module must be "
             "installed or lie in the working folder, on every machine that takes part."
         ) from error
+
+
+@contextmanager
+def allowing(names: Collection[str]) -> Iterator[None]:
+    """At a real site, names come from the coordinator. While this lasts, only `names` pass."""
+    token = _allowed.set(names)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
+def permit(name: str, kind: str) -> None:
+    """Call this before importing, reading or fetching anything that a setting names."""
+    allowed = _allowed.get()
+    if allowed is not None and name not in allowed:
+        raise Refusal(
+            f"It has not allowed the {kind} {name}. Its operator can, by adding "
+            f"--allow {shlex.quote(name)} to `fedshift client start`."
+        )
 
 
 def name_of(code: object, taken: Objects) -> str:

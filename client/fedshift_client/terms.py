@@ -1,0 +1,53 @@
+"""What a real site agrees to, whatever the coordinator asks. It checks every message."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from fedshift import methods
+from fedshift.protocol import Plan, read_plan
+from fedshift.settings import ESTIMATORS
+from fedshift.support import plugins
+
+KEY = "terms"  # of the node config
+
+
+class Terms(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    allow: frozenset[str] = frozenset()  # code and encoders that the coordinator may name
+    pins: frozenset[str] = frozenset()  # the only peers to share a secure sum with, if any
+
+    @classmethod
+    def of(cls, node_config: Mapping[str, Any]) -> "Terms":
+        return cls.model_validate_json(node_config.get(KEY, "{}"))
+
+    def node_config(self) -> dict[str, str]:
+        return {KEY: self.model_dump_json()}
+
+    @contextmanager
+    def applied(self, plan_text: str) -> Iterator[Plan]:
+        """The plan, if it meets the terms, for a block in which only allowed code can be loaded."""
+        with plugins.allowing(self.allow):
+            # As text, since validating a setting may look at what it names.
+            for kind, name in _foreign_names(json.loads(plan_text)["settings"]):
+                plugins.permit(name, kind)
+            plan = read_plan(plan_text)
+            self.check(plan)
+            yield plan
+
+    def check(self, plan: Plan) -> None:
+        """Raises a `Refusal`, which the coordinator sees, for a run that breaks a term."""
+
+
+def _foreign_names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """What the settings name that is no part of fedshift, each with its kind."""
+    ours = {"method": methods.BUILT_IN, "estimator": ESTIMATORS, "encoder": ()}
+    for key, name in settings.items():
+        if key in ours and name is not None and str(name).lower() not in ours[key]:
+            yield key, str(name)
+        elif key in (*plugins.OBJECT_SETTINGS, "partition") and ":" in str(name):
+            yield key.replace("_", " "), str(name)
