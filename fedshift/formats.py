@@ -71,9 +71,9 @@ def _without_label_counts(progress: Values) -> Values:
 UPGRADES: dict[Format, list[Step]] = {
     Format.SETTINGS: [_published_method],
     Format.RECORDS: [],
-    Format.CARD: [_only_gained_keys],
+    Format.CARD: [_only_gained_keys, _only_gained_keys],
     Format.SITE: [_only_gained_keys],
-    Format.CHECKPOINT: [_without_label_counts],
+    Format.CHECKPOINT: [_without_label_counts, _only_gained_keys],
     Format.PARTITION: [],
     Format.COMPARISON: [in_compared_settings(_published_method), _only_gained_keys],
     Format.STUDY_SETTINGS: [],

@@ -53,7 +53,7 @@ def test_steps_equal_pytorchs_optimisers(adam):
         optimiser.step()
         if adam:
             decay.step()
-    expected = torch.nn.utils.parameters_to_vector(reference.parameters())
+    expected = model.join(list(reference.parameters()))
     torch.testing.assert_close(train(model, job, recipe)[0], expected, atol=2e-5, rtol=0)
 
 

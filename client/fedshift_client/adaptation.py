@@ -1,13 +1,10 @@
 """OLSA at a node: fit the shared model to the node's own test rows, and keep the result."""
 
-import copy
-
 import numpy as np
 import torch
 
 from fedshift.aggregation.sums import prefixed
 from fedshift.learning.olsa import OlsaSettings, fit_olsa
-from fedshift.models.flat import FlatModel
 from fedshift.runs.trained import TrainedModel
 from fedshift.shift.likelihood import uniform
 from fedshift.shift.weights import floored, shares
@@ -25,7 +22,8 @@ def olsa_arrays(node: Node, trained: TrainedModel, features: Features, logits: F
     if settings.olsa_pull == "uniform":
         start, pull = floored(own_mix), uniform(node.classes)
     source_probs = trained.corrected(trained.logits(data.features), own_mix)
-    model = FlatModel(copy.deepcopy(trained.model.module), trained.model.device)
+    model = trained.model
+    model.load(trained.shared)
     as_tensor = trained.shared.new_tensor
     fit_olsa(
         model.module,

@@ -32,6 +32,8 @@ def answer_alone(node: Node, test_features: Features) -> Answers | None:
     layout = node.model.layout
     if node.method.pools_rows or len(node.method.private(layout)) == len(layout.names):
         return None
+    if node.schema.integers:  # a regression on ids would be a straw man
+        return None
     rows = node.site.train
     held = int(np.count_nonzero(node.class_counts(rows)))
     most = MOST_PRODUCTS // (int(np.prod(node.schema.shape)) * held)

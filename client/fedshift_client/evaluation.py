@@ -58,7 +58,8 @@ def finish(node: Node, content: RecordDict) -> RecordDict:
         own_file = save(trained.own, {"format": str(Format.SITE.version)})
         node.store.write(site_model_path(node.name), own_file)
     if not node.peers:
-        trained.card.write(protocol.to_weights(content.array_records["arrays"]), node.store)
+        shared = protocol.to_weights(content.array_records["arrays"])
+        trained.card.write(node.model.with_frozen(shared), node.store)
     if site.wants_predictions and len(site.test):
         from fedshift.runs.predictions import predictions_csv
 

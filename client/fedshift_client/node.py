@@ -75,7 +75,8 @@ class Node:
 
         settings = self.settings
         device = choose_device(settings.device, settings.threads)
-        return working_model(settings.model, self.schema.shape, self.classes, settings.seed, device)
+        shape, frozen = self.schema.shape, self.schema.frozen
+        return working_model(settings.model, shape, self.classes, settings.seed, device, frozen)
 
     def part(self, early: bool = False) -> Part:
         """All labelled rows or, if `early`, all but the latest, where the site can spare them."""

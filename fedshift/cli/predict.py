@@ -33,6 +33,13 @@ if TYPE_CHECKING:
     type=click.Path(dir_okay=False, path_type=Path),
     help="Draw the prevalence in this .png, .svg or .pdf file.",
 )
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+    default="auto",
+    show_default=True,
+    help="Where the model runs.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace the files in --out and --plot.")
 def predict(
     run: Path,
@@ -42,6 +49,7 @@ def predict(
     every: str | None,
     time: str | None,
     plot: Path | None,
+    device: str,
     overwrite: bool,
 ) -> None:
     """Print each class's share of the rows in FILE, with a 95% interval, as CSV.
@@ -72,7 +80,7 @@ def predict(
     card = read_card(run)
     classes, dates = card.data_schema.classes, date_column(card, every, time)
     new = read_new_rows(file, card.data_schema, card.id, card.site, dates)
-    result = predict_groups(run, card, new, site, every)
+    result = predict_groups(run, card, new, site, every, device)
     for warning in result.warnings:
         click.echo(f"Warning: {warning}", err=True)
     if out:

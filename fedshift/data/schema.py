@@ -11,6 +11,8 @@ from fedshift.errors import InputError
 from fedshift.support.arrays import Features, Ints
 from fedshift.support.spelling import key
 
+FIRST_INEXACT = 2**24  # in float32
+
 
 class Schema(BaseModel):
     """The federation's classes, and how a row becomes the model's input of `shape`."""
@@ -22,6 +24,8 @@ class Schema(BaseModel):
     mean: list[float] = []
     scale: list[Scale] = []
     columns: tuple[ColumnEncoding, ...] = ()  # for tables, in place of `mean` and `scale`
+    integers: bool = False  # the model takes whole numbers, such as token ids, as they are
+    frozen: float | None = None  # a fingerprint of the weights that all build and none sends
 
 
 def encode(rows: Rows, schema: Schema) -> Features:
@@ -37,6 +41,12 @@ def encode(rows: Rows, schema: Schema) -> Features:
         return encode_table(rows.pool, rows.picked, schema.columns)
     check_shape(rows.pool.shape[1:], schema, "The input")
     values: Features = rows.pool[rows.picked].astype(np.float32, copy=False)
+    if schema.integers:
+        if (values % 1).any() or np.abs(values).max() >= FIRST_INEXACT:
+            raise InputError(
+                f"The model takes integers, so the rows need whole numbers below {FIRST_INEXACT:,}."
+            )
+        return values
     along_first_axis = (-1,) + (1,) * (len(schema.shape) - 1)
     values -= np.array(schema.mean, np.float32).reshape(along_first_axis)
     values /= np.array(schema.scale, np.float32).reshape(along_first_axis)

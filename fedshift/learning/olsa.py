@@ -4,6 +4,8 @@ The classifier h and the class weights w are learnt together. The lower level ha
 form in h, so autograd carries the paper's implicit gradient (equation 16) through it.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -116,7 +118,9 @@ def fit_olsa(
     optimizer = Adam(parameters, settings.lr)
     for _ in range(settings.steps):
         source, target = (batch_of(x, settings.batch_size, rng) for x in (source_x, target_x))
-        logits = scale * model(torch.cat([source_x[source], target_x[target]]))[:, held] + offset
+        with _differentiable(model):
+            outputs = model(torch.cat([source_x[source], target_x[target]]))
+        logits = scale * outputs[:, held] + offset
         loss = objective(
             logits[: len(source)],
             logits[len(source) :],
@@ -129,6 +133,19 @@ def fit_olsa(
         if not loss.isfinite():
             raise DivergedError("OLSA's loss is not finite. Lower --olsa-lr.")
         optimizer.step(torch.autograd.grad(loss, parameters, materialize_grads=True))
+
+
+@contextmanager
+def _differentiable(model: nn.Module) -> Iterator[None]:
+    """cuDNN's recurrent layers give gradients only in training mode: use that, without dropout."""
+    rates = {layer: layer.dropout for layer in model.modules() if isinstance(layer, nn.RNNBase)}
+    for layer in rates:
+        layer.training, layer.dropout = True, 0.0
+    try:
+        yield
+    finally:
+        for layer, rate in rates.items():
+            layer.training, layer.dropout = False, rate
 
 
 def batch_of(rows: Tensor, size: int, rng: np.random.Generator) -> Tensor:

@@ -82,7 +82,7 @@ class Trainer:
 
         weights = [job.loss_weights for job in jobs if job.loss_weights is not None]
         corrections = [job.correction for job in jobs if job.correction is not None]
-        model.module.train()
+        model.train()
         losses = take_steps(
             model,
             lambda inputs, masks: vmap(one_node)(arrays + masks, inputs),
@@ -95,7 +95,7 @@ class Trainer:
             torch.stack(corrections) if corrections else None,
             start.new_tensor(np.stack([job.data.counts for job in jobs])) if recipe.loss else None,
         )
-        return torch.cat([array.detach().reshape(len(jobs), -1) for array in arrays], 1), losses
+        return model.join(arrays), losses
 
     def _release_rows(self) -> None:
         self._first_rows.clear()

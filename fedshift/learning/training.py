@@ -98,8 +98,7 @@ def train(
         return logits
 
     model.load(job.start)
-    if not model.module.training:
-        model.module.train()
+    model.train()
     if not model.built_in:
         torch.manual_seed(job.seed)  # for a user's own dropout
     try:

@@ -18,6 +18,6 @@ class FedBN(Method):
         if self.settings.model and not layout.normalisation:
             raise InputError(
                 f"FedBN keeps normalisation layers on the nodes, and {self.settings.model} has "
-                "none. Use cnn-bn, mlp-bn or resnet18."
+                "none that trains. Use cnn-bn, mlp-bn or resnet18."
             )
         return layout.normalisation

@@ -143,8 +143,7 @@ def _users_model(name: str, shape: Shape, classes: int) -> nn.Module:
         model = _built(code, shape, classes)
         if not isinstance(model, nn.Module):
             raise TypeError(f"it returned {type(model).__name__}")
-        with torch.no_grad():
-            output_shape = tuple(model.float().eval()(torch.zeros(2, *shape)).shape)
+        output_shape = tuple(_first_output(model.float().eval(), torch.zeros(2, *shape)).shape)
         if output_shape != (2, classes):
             raise ValueError(f"2 rows gave an output of shape {output_shape}")
         if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -159,6 +158,34 @@ def _users_model(name: str, shape: Shape, classes: int) -> nn.Module:
             f"({shape}, {classes})."
         ) from error
     return model.train()
+
+
+@torch.no_grad()
+def _first_output(model: nn.Module, rows: Tensor) -> Tensor:
+    """A model asks for integers by `integer_inputs = True`, or by working with them alone."""
+    output: Tensor
+    if not takes_integers(model):
+        try:
+            output = model(rows)
+            return output
+        except RuntimeError as refusal:
+            try:
+                model(rows.long())
+            except RuntimeError:
+                raise refusal from None
+        model.integer_inputs = True  # type: ignore[assignment]
+    model.register_forward_pre_hook(_as_integers, prepend=True)
+    output = model(rows)
+    return output
+
+
+def takes_integers(model: nn.Module) -> bool:
+    return bool(getattr(model, "integer_inputs", False))
+
+
+def _as_integers(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """Rows travel as float32, which holds them exactly: see `Schema.integers`."""
+    return inputs[0].long()
 
 
 def _built(code: Any, shape: Shape, classes: int) -> object:

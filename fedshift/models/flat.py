@@ -1,7 +1,9 @@
 """A model whose arrays are views of one vector, so that loading or merging it is one operation."""
 
-from collections.abc import Collection
-from functools import lru_cache
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache, lru_cache
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -9,82 +11,151 @@ from torch import Tensor, nn
 
 from fedshift.errors import InputError
 from fedshift.models.builders import MODELS, MaskedDropout, Shape, build_model
+from fedshift.models.frozen import check_same, fingerprint, frozen_names
 from fedshift.models.layout import Layout
 from fedshift.support.arrays import Features, Floats, Weights
 
 NORMALISATION = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 VALUES_PER_CHUNK = 200_000
+ALIGNMENT = 64  # values: 256 bytes, as CUDA aligns an array of its own, which cuDNN relies on
 
 
 def choose_device(wanted: str, threads: int = 1) -> torch.device:
     """Also fixes what would make results differ from run to run."""
     torch.set_num_threads(threads)
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+    if wanted == "cpu" or (wanted == "auto" and not cuda_works()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise InputError("PyTorch finds no CUDA device. Use --device cpu or auto.")
+    if fault := _cuda_fault():
+        raise InputError(f"{fault} Use --device cpu, or install a PyTorch that supports it.")
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda", torch.cuda.current_device())
 
 
-class FlatModel:
-    """Trainable arrays come first in the vector. Integer buffers ride in it as floats."""
+def cuda_works() -> bool:
+    """A GPU that is too old or too new for this PyTorch counts as available, and runs nothing."""
+    if not torch.cuda.is_available():
+        return False
+    if fault := _cuda_fault():
+        warnings.warn(f"{fault} Using the CPU.", stacklevel=1)
+    return not fault
 
-    def __init__(self, module: nn.Module, device: torch.device, built_in: bool = False) -> None:
+
+@cache
+def _cuda_fault() -> str | None:
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except torch.OutOfMemoryError:
+        return None
+    except RuntimeError as error:
+        return f"PyTorch {torch.__version__} cannot run on this GPU ({str(error).splitlines()[0]})."
+    return None
+
+
+class FlatModel:
+    """Trainable arrays come first in the vector, and zeros pad each to `ALIGNMENT`.
+
+    With `freeze`, frozen arrays stay out of the vector, and so out of every message. An array that
+    is no view of it, such as an integer buffer, is copied in and out.
+    """
+
+    def __init__(
+        self, module: nn.Module, device: torch.device, built_in: bool = False, freeze: bool = True
+    ) -> None:
         self.module, self.device, self.built_in = module.to(device), device, built_in
-        stored = module.state_dict().keys()
+        stored, layers = module.state_dict().keys(), dict(module.named_modules())
         tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        still = set(frozen_names(module)) if freeze and not built_in else set()
+        self.frozen = {name: tensors[name] for name in tensors if name in stored and name in still}
         names = sorted(
-            filter(stored.__contains__, tensors), key=lambda n: not tensors[n].requires_grad
+            (name for name in tensors if name in stored and name not in still),
+            key=lambda name: not tensors[name].requires_grad,
         )
+        owners = {name: layers[name.rpartition(".")[0]] for name in tensors}
+        self._frozen_layers = {owners[n] for n, _ in module.named_buffers() if n in self.frozen}
         self.tensors = {name: tensors[name] for name in names}
         self.parameters = [tensor for tensor in self.tensors.values() if tensor.requires_grad]
-        self.trainable_size = sum(parameter.numel() for parameter in self.parameters)
-        self._sizes = [tensor.numel() for tensor in self.tensors.values()]
-        self._vector = torch.cat([t.detach().flatten().float() for t in self.tensors.values()])
-        self._integers = []
-        for tensor, view in zip(self.tensors.values(), self.split(self._vector), strict=True):
-            if tensor.is_floating_point():
+        self._starts = [0, *accumulate(_padded(t.numel()) for t in self.tensors.values())]
+        self.trainable_size = self._starts[len(self.parameters)]
+        self._vector = self.join(list(self.tensors.values()))
+        self._watched = []
+        for (name, tensor), view in zip(
+            self.tensors.items(), self.split(self._vector), strict=True
+        ):
+            # cuDNN wants a recurrent layer's weights in one buffer of its own.
+            if tensor.is_floating_point() and not isinstance(owners[name], nn.RNNBase):
                 tensor.data = view
-            else:
-                self._integers.append((tensor, view))
-        layers = dict(module.named_modules())
+            if not (built_in and tensor.is_floating_point()):
+                self._watched.append((name, owners[name], view))
         self.dropouts = {
             n: layer for n, layer in layers.items() if isinstance(layer, MaskedDropout)
         }
         self.layout = Layout(
             names=frozenset(names),
             trainable=tuple(names[: len(self.parameters)]),
-            normalisation=frozenset(
-                name for name in names if isinstance(layers[name.rpartition(".")[0]], NORMALISATION)
-            ),
+            normalisation=frozenset(n for n in names if isinstance(owners[n], NORMALISATION)),
         )
+
+    def train(self) -> None:
+        """Training mode, except for frozen layers with statistics, such as batch norm."""
+        if not (self.built_in and self.module.training):
+            self.module.train()
+            for layer in self._frozen_layers:
+                layer.training = False
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Views in each array's shape, of a whole vector or its trainable part, or of a stack."""
-        count = len(self.parameters) if vector.shape[-1] == self.trainable_size else None
-        pieces = torch.split(vector, self._sizes[:count], dim=-1)
         return [
-            piece.view((*vector.shape[:-1], *tensor.shape))
-            for piece, tensor in zip(pieces, self.tensors.values(), strict=False)
+            vector[..., start : start + tensor.numel()].view((*vector.shape[:-1], *tensor.shape))
+            for start, tensor in zip(self._starts, self.tensors.values(), strict=False)
+            if start + tensor.numel() <= vector.shape[-1]
         ]
+
+    def join(self, arrays: Sequence[Tensor]) -> Tensor:
+        """The reverse of `split`, as a new vector or stack."""
+        stack = arrays[0].shape[: arrays[0].dim() - self.parameters[0].dim()]
+        vector = torch.zeros(*stack, self._starts[len(arrays)], device=arrays[0].device)
+        for view, array in zip(self.split(vector), arrays, strict=False):
+            view.copy_(array.detach())
+        return vector
 
     def load(self, vector: Tensor) -> None:
         self._vector.copy_(vector)
-        for tensor, view in self._integers:
+        for tensor, view in self._outside():
             tensor.copy_(view)
 
     def read(self) -> Tensor:
         """The live vector: the next `load` overwrites it."""
-        for tensor, view in self._integers:
+        for tensor, view in self._outside():
             view.copy_(tensor)
         return self._vector
+
+    def _outside(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Arrays that lie elsewhere, with their places. A user's layer may move one at any time."""
+        for name, layer, view in self._watched:
+            tensor, known = getattr(layer, name.rpartition(".")[2]), self.tensors[name]
+            replaced = known.requires_grad and tensor is not known
+            if replaced or getattr(tensor, "shape", None) != view.shape:
+                raise InputError(
+                    f"The model replaced or reshaped {name} as it ran, so that cannot be trained "
+                    "or averaged. Change it in place, or register it with persistent=False."
+                )
+            if not tensor.is_floating_point() or tensor.data_ptr() != view.data_ptr():
+                yield tensor.detach(), view
 
     def pack(self, weights: Weights) -> Tensor:
         """Named arrays, all of them or the trainable ones, as one vector on the device."""
         pieces = [weights[name].ravel() for name in self.tensors if name in weights]
-        return torch.from_numpy(np.concatenate(pieces, dtype=np.float32)).to(self.device)
+        vector = np.zeros(self._starts[len(pieces)], np.float32)
+        for start, piece in zip(self._starts, pieces, strict=False):
+            vector[start : start + piece.size] = piece
+        return torch.from_numpy(vector).to(self.device)
+
+    def with_frozen(self, weights: Weights) -> Weights:
+        """The whole state dict, as a finished run stores it."""
+        return {n: t.detach().cpu().contiguous().numpy() for n, t in self.frozen.items()} | weights
 
     def unpack(self, vector: Tensor, names: Collection[str] | None = None) -> Weights:
         """Named copies. A float64 vector is a mean in the making, and keeps its precision."""
@@ -124,11 +195,26 @@ class FlatModel:
         return outputs.double().cpu().numpy()
 
 
+def _padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
 def fresh_model(
-    name: str, shape: Shape, classes: int, seed: int, device: torch.device
+    name: str, shape: Shape, classes: int, seed: int, device: torch.device, freeze: bool = True
 ) -> FlatModel:
-    return FlatModel(build_model(name, shape, classes, seed), device, built_in=name in MODELS)
+    return FlatModel(build_model(name, shape, classes, seed), device, name in MODELS, freeze)
 
 
-# One instance serves all of a worker's nodes in turn: load weights before each use.
-working_model = lru_cache(maxsize=1)(fresh_model)
+@lru_cache(maxsize=1)
+def working_model(
+    name: str, shape: Shape, classes: int, seed: int, device: torch.device, frozen: float | None
+) -> FlatModel:
+    """One instance serves all of a worker's nodes in turn: load weights before each use.
+
+    `frozen` is the fingerprint of the arrays that the run does not send, if there are any.
+    """
+    model = fresh_model(name, shape, classes, seed, device, freeze=frozen is not None)
+    if frozen is not None:
+        cure = "They are never sent, so give every machine the same code and pretrained files."
+        check_same(fingerprint(model.frozen), frozen, name, cure)
+    return model

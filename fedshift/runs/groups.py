@@ -69,7 +69,12 @@ def date_column(card: ModelCard, every: str | None, time: str | None) -> str | N
 
 
 def predict_groups(
-    run: Path, card: ModelCard, new: NewRows, site: str | None = None, every: str | None = None
+    run: Path,
+    card: ModelCard,
+    new: NewRows,
+    site: str | None = None,
+    every: str | None = None,
+    device: str = "auto",
 ) -> GroupedPrediction:
     """`site` picks one site's rows or, where rows name no site, says whose they are."""
     parts, warnings = _parts(run, card, new, site)
@@ -82,7 +87,7 @@ def predict_groups(
     plain, adapted = np.zeros((2, len(new.rows), len(card.data_schema.classes)))
     groups, cautions = [], list(card.cautions())
     for part in parts:
-        model = TrainedModel.load(run, part.model_of)
+        model = TrainedModel.load(run, part.model_of, device)
         features = encode(new.rows.subset(part.positions), card.data_schema)
         logits, codes = model.logits(features), period_of_row[part.positions]
         for code in np.unique(codes):

@@ -52,15 +52,18 @@ class TrainedModel:
     own: Weights = field(default_factory=dict)
 
     @classmethod
-    def load(cls, folder: RunFolder | Path, site: str | None = None) -> "TrainedModel":
+    def load(
+        cls, folder: RunFolder | Path, site: str | None = None, device: str = "auto"
+    ) -> "TrainedModel":
         path = folder.path if isinstance(folder, RunFolder) else folder
         card = read_record(path / MODEL_CARD, ModelCard, Format.CARD)
         schema = card.data_schema
         own = _site_arrays(path, site) if site is not None else {}
         if card.needs_site and not own:
             raise InputError("This model keeps some layers at each site. Add --site NAME.")
-        device = choose_device("auto")
-        model = fresh_model(card.model, schema.shape, len(schema.classes), card.seed, device)
+        place, classes = choose_device(device), len(schema.classes)
+        # The file has the frozen arrays too, and those of the run count.
+        model = fresh_model(card.model, schema.shape, classes, card.seed, place, freeze=False)
         weights, _ = read_arrays(path / MODEL)
         shapes = {name: tuple(tensor.shape) for name, tensor in model.tensors.items()}
         if {name: array.shape for name, array in weights.items()} != shapes:
@@ -89,7 +92,7 @@ class TrainedModel:
             found = Estimate(known, known, known, known, ())
         adapted = self.corrected(logits, found.correct_to)
         if "held" in self.own:
-            self.model.load(self.model.pack(under("olsa", self.own)))
+            self.model.load(self.model.overlay(self.shared, under("olsa", self.own)))
             shift = self.own["offset"] + np.log(floored(found.correct_to))
             olsa_logits = self.quantifier.calibrator.log_probs(self.model.logits(features)) + shift
             adapted = keep_absent_classes(adapted, olsa_logits, self.own["held"])

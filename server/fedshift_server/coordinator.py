@@ -72,9 +72,7 @@ class Coordinator:
             raise
 
     def _join(self) -> None:
-        import torch
-
-        from fedshift.models.flat import fresh_model
+        from fedshift_server.start import start_of
 
         path, federation = self.folder.path / CHECKPOINT, self.federation
         saved = Checkpoint.read(path) if path.exists() else None
@@ -94,12 +92,9 @@ class Coordinator:
         census, counted = take_census(federation, len(schema.classes), early=False)
         nodes, rows = len(federation.ranked()), int(census.counts.sum())
         settings = resolve(self.settings, schema.shape, nodes, rows)
-        cpu = torch.device("cpu")
-        model = fresh_model(
-            str(settings.model), schema.shape, len(schema.classes), settings.seed, cpu
-        )
-        weights = model.unpack(model.read())
-        self.rounds = Rounds(method_of(settings), model.layout, weights, LARGEST_WEIGHT)
+        self.start = start = start_of(settings, schema, bool(before), federation.warn)
+        self.admission.schema = schema = start.schema
+        self.rounds = Rounds(method_of(settings), start.layout, start.weights, LARGEST_WEIGHT)
         checks.check_model(settings, self.rounds, self.simulated)
         self.settings = settings
         self.folder.write_settings(settings)
@@ -109,7 +104,7 @@ class Coordinator:
             self.started -= self.progress.seconds
             federation.bytes_received = self.progress.bytes_sent
             federation.dropped.update(self.progress.dropped)
-            self.rounds.model = {name: saved.model[name] for name in weights}
+            self.rounds.model = {name: saved.model[name] for name in start.weights}
             self.rounds.restore(saved.state, self.progress.accepted)
         else:
             if self.simulated:
@@ -185,7 +180,7 @@ class Coordinator:
             self._tell(Event(kind="caution", text=line))
         self._update_progress()
         card = request.card(settings, schema, self.rounds.private)
-        card.write(self.rounds.model, FolderStore(self.folder.path))
+        card.write(self.start.frozen | self.rounds.model, FolderStore(self.folder.path))
         self.folder.write_nodes(NodeResults(classes=list(schema.classes), nodes=nodes))
         self.folder.write_scores(scores)
         pooled, rounds = shares(queries.census.counts), self.folder.rounds()
