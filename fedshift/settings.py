@@ -20,6 +20,8 @@ from fedshift.support import plugins
 
 DATASETS = ("digits", "fashion-mnist", "mnist", "cifar10", "cifar100")
 
+TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
 ESTIMATORS = (
     "vrls", "oracle", "mlls", "bbse", "bbse-soft", "rlls", "rlls-soft", "cml", "scml", "mapls",
     "cpmcn",
@@ -50,6 +52,7 @@ class Settings(BaseModel):
     id: str | None = option(None, "A table's id column, copied to the predictions.")
     site: str | None = option(None, "Split one table or .npz into sites by this column or array.")
     time: str | None = option(None, "A table's column of dates, timestamps or numbers.")
+    text: str | None = option(None, "A table's column of text, for a pretrained encoder to read.")
     test_from: str | None = option(
         None, "With --time: test on the rows from this time on, or after this share, as in 60%."
     )
@@ -97,6 +100,12 @@ class Settings(BaseModel):
     model: str | None = option(
         None, "mlp, lenet or cnn, each also with -bn for batch norm; resnet18; or module:function."
     )
+    encoder: str | None = option(
+        None,
+        "A pretrained model that turns text or images into features, by its Hugging Face name or "
+        f"folder; --model is then the head. With --text: {TEXT_ENCODER}.",
+    )
+    tune_layers: int | None = option(None, "Also train the encoder's last N blocks.", ge=0)
     augment: Augment | None = option(None, "Random shifts and flips of training images.")
     nodes: int = option(5, "Nodes that a scenario deals rows to.", ge=1, le=100_000)
     nodes_per_round: int = option(10, "Nodes that train in a round; all, if fewer.", ge=1)
@@ -288,6 +297,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
         paths["dataset"] = settings.dataset
     if settings.partition and not names_a_partitioner(settings.partition):
         paths["partition"] = settings.partition
+    if settings.encoder and user_path(settings.encoder).is_dir():
+        paths["encoder"] = settings.encoder
     return settings.model_copy(
         update={key: str(user_path(path).absolute()) for key, path in paths.items()}
     )

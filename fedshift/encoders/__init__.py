@@ -1,0 +1,1 @@
+"""Pretrained encoders: finding one, running it, and keeping what it gave."""
