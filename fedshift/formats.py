@@ -51,6 +51,10 @@ def _published_method(settings: Values) -> Values:
     return {"predictor": "local", "safeguards": False} | settings
 
 
+def _earlier_tables(settings: Values) -> Values:
+    return {"scenario": "opposed", "thresholds": "site"} | settings
+
+
 def _only_gained_keys(values: Values) -> Values:
     """Their defaults give the earlier behaviour. An earlier reader must not ignore them."""
     return values
@@ -69,13 +73,17 @@ def _without_label_counts(progress: Values) -> Values:
 # A format's first step turns version 1 into 2, and so on: adding a step raises the version.
 # Add each step of SETTINGS to COMPARISON too, as `in_compared_settings(step)`.
 UPGRADES: dict[Format, list[Step]] = {
-    Format.SETTINGS: [_published_method],
+    Format.SETTINGS: [_published_method, _earlier_tables],
     Format.RECORDS: [],
     Format.CARD: [_only_gained_keys, _only_gained_keys],
     Format.SITE: [_only_gained_keys],
     Format.CHECKPOINT: [_without_label_counts, _only_gained_keys],
     Format.PARTITION: [],
-    Format.COMPARISON: [in_compared_settings(_published_method), _only_gained_keys],
+    Format.COMPARISON: [
+        in_compared_settings(_published_method),
+        _only_gained_keys,
+        in_compared_settings(_earlier_tables),
+    ],
     Format.STUDY_SETTINGS: [],
     Format.STUDY: [],
     Format.SERVER: [],

@@ -29,8 +29,11 @@ ESTIMATORS = (
 
 Options = dict[str, bool | int | float | str]
 Scenario = Literal[
-    "opposed", "mirrored", "dirichlet", "tweak-one", "iid", "dirichlet-split", "few-classes"
-]
+    "opposed", "mirrored", "dirichlet", "tweak-one", "iid", "dirichlet-split", "few-classes",
+    "all-rows",
+]  # fmt: skip
+# Each holds names with commas between them, and its flag may be repeated.
+NAME_LISTS = ("categorical", "numeric", "ignore", "keep_label")
 Calibration = Literal["bcts", "temperature", "none"]
 Augment = Literal["none", "shift", "shift-flip"]
 Weighting = Literal["resample", "loss"]
@@ -56,7 +59,18 @@ class Settings(BaseModel):
     test_from: str | None = option(
         None, "With --time: test on the rows from this time on, or after this share, as in 60%."
     )
-    scenario: Scenario = option("opposed", "How classes are dealt to nodes.")
+    categorical: str | None = option(None, "Columns to read as categories, as in zip,ward.")
+    numeric: str | None = option(None, "Columns to read as numbers; their words become blanks.")
+    ignore: str | None = option(None, "Columns to leave out.")
+    keep_label: str | None = option(None, "Labels such as NA that are classes, not blanks.")
+    header: bool | None = option(
+        None, "Whether tables have a header. With --no-header, columns are called 1, 2, 3, …"
+    )
+    encoding: str | None = option(None, "The encoding of CSV files, such as cp1250, if not found.")
+    thresholds: Literal["total", "site"] = option(
+        "total", "Where a column needs 10 numbers, and a category 5 rows: in total, or at one site."
+    )
+    scenario: Scenario = option("opposed", "How classes are dealt to nodes; all-rows for a table.")
     skew: float | None = option(None, "The dominant class's share: 0.95; digits 0.8.", gt=0, le=1)
     train_alpha: float = option(0.5, "Dirichlet concentration for training rows.", gt=0)
     test_alpha: float = option(0.5, "Dirichlet concentration of test mixes.", gt=0)
@@ -144,11 +158,28 @@ class Settings(BaseModel):
         "none", "Copy the run's figures to a tracker, in its folder or at MLFLOW_TRACKING_URI."
     )
 
-    @field_validator("test_from", mode="before")
+    @field_validator("test_from", "label", "id", "site", "time", mode="before")
     @classmethod
     def _as_typed(cls, value: object) -> object:
         """TOML has dates and numbers of its own."""
         return str(value) if isinstance(value, date | int | float) else value
+
+    @field_validator(*NAME_LISTS, mode="before")
+    @classmethod
+    def _as_one_text(cls, value: object) -> object:
+        return joined_names(value)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        return name and known_encoding(name)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suits_a_table(cls, values: Any) -> Any:
+        """The other scenarios keep only as many rows as a table's rarest class allows."""
+        table = isinstance(values, dict) and values.get("label") and not values.get("skew")
+        return {"scenario": "all-rows"} | values if table else values
 
     @field_validator("method")
     @classmethod
@@ -198,6 +229,24 @@ def known_estimator(name: str) -> str:
     if name in ESTIMATORS:
         return name
     return _known(name, "estimator", [*ESTIMATORS, *plugins.installed("estimators")])
+
+
+def known_encoding(name: str) -> str:
+    try:
+        " ".encode(name)
+    except (LookupError, ValueError):
+        raise InputError(
+            f"There is no encoding called {name}. Give one such as utf-8, cp1250 or shift-jis."
+        ) from None
+    return name
+
+
+def joined_names(value: object) -> object:
+    """Repeated flags, lists and a column's number, as one text."""
+    names = [value] if type(value) is int else value
+    if isinstance(names, list | tuple) and all(isinstance(name, str | int) for name in names):
+        return ",".join(map(str, names)) or None
+    return value
 
 
 def _known(name: str, kind: str, registered: Collection[str]) -> str:

@@ -10,6 +10,7 @@ import click
 from fedshift.methods import registry
 from fedshift.settings import (
     ESTIMATORS,
+    NAME_LISTS,
     Settings,
     dashed,
     merged_options,
@@ -61,6 +62,8 @@ def _flag(name: str, as_typed: bool) -> Callable[[Command], Command]:
     flag = f"--{dashed(name)}"
     if name == "set":
         return click.option(flag, multiple=True, metavar="KEY=VALUE", help=field.description)
+    if name in NAME_LISTS:
+        return click.option(flag, multiple=True, metavar="NAMES", help=field.description)
     if kind is bool:
         return click.option(f"{flag}/--no-{dashed(name)}", default=None, help=field.description)
     if get_origin(kind) is Literal:

@@ -9,11 +9,12 @@ from fedshift.errors import InputError
 from fedshift.settings import Settings
 from fedshift.support.arrays import Floats, Ints
 from fedshift.support.seeds import generator
-from fedshift.support.spelling import key, shown
+from fedshift.support.spelling import key, listed, shown
 
 FEWEST_TEST_ROWS = 200
 MOST_TEST_ROWS = 1000
 LEAST_SHARE_USED = 0.02
+FITTING_STEPS = 200
 
 
 def default_skew(dataset: str) -> float:
@@ -37,6 +38,10 @@ def deal(train: Rows, test: Rows, settings: Settings) -> list[Site]:
         counts = _dirichlet_counts(supply, settings.nodes, settings.train_alpha, rng)
     elif settings.scenario == "few-classes":
         counts = _few_classes_counts(train, supply, settings, rng)
+    elif settings.scenario == "all-rows":
+        counts = _rounded(_fitted_quotas(supply, settings.nodes, settings.train_alpha, rng), rng)
+        quotas = _fitted_quotas(supply, settings.nodes, settings.test_alpha, rng)
+        test_mixes = quotas / quotas.sum(axis=1, keepdims=True)
     else:
         train_mixes, test_mixes = class_mixes(settings, supply / supply.sum(), rng)
         counts = _rounded(_scaled_to_supply(train_mixes, supply), rng)
@@ -51,23 +56,37 @@ def deal(train: Rows, test: Rows, settings: Settings) -> list[Site]:
     ]
     tests = [test] * len(trains)
     if not settings.common_test:
-        tests = deal_test_rows(trains, test, rng, test_mixes)
+        exact = settings.scenario != "all-rows"
+        tests = deal_test_rows(trains, test, rng, test_mixes, exact)
     return list(map(Site, node_names(range(settings.nodes)), trains, tests))
 
 
 def deal_test_rows(
-    trains: Sequence[Rows], test: Rows, rng: np.random.Generator, mixes: Floats | None = None
+    trains: Sequence[Rows],
+    test: Rows,
+    rng: np.random.Generator,
+    mixes: Floats | None = None,
+    exact: bool = True,
 ) -> list[Rows]:
-    """Test rows for each node, in its row of `mixes` or else in the mix of its training rows."""
+    """Test rows for each node, in its row of `mixes` or else in the mix of its training rows.
+
+    To keep a mix `exact`, a node that is short of one class gets fewer rows of the others too.
+    """
     if (test.labels == UNLABELLED).any():
         raise InputError(
             "Test rows are dealt by their labels, and some have none. Try --common-test."
         )
     pools = _by_class(test, trains[0].classes)
+    if not any(map(len, pools)):
+        held = [test.classes[label] for label in np.unique(test.labels)]
+        raise InputError(
+            f"The test rows have the labels {listed(held) or 'of no class'}, and the training rows "
+            f"{listed(trains[0].classes)}. Spell them alike, or add rows."
+        )
     if mixes is None:
         mixes = np.array([np.bincount(t.labels, minlength=len(pools)) / len(t) for t in trains])
     most = int(np.clip(len(test) // len(trains), FEWEST_TEST_ROWS, MOST_TEST_ROWS))
-    return [test.subset(_draw_test_rows(pools, mix, most, rng)) for mix in mixes]
+    return [test.subset(_draw_test_rows(pools, mix, most, exact, rng)) for mix in mixes]
 
 
 def node_names(numbers: Sequence[int]) -> list[str]:
@@ -120,6 +139,15 @@ def _dirichlet_counts(supply: Ints, nodes: int, alpha: float, rng: np.random.Gen
     return _rounded(rng.dirichlet(np.full(nodes, alpha), len(supply)).T * supply, rng)
 
 
+def _fitted_quotas(supply: Ints, nodes: int, alpha: float, rng: np.random.Generator) -> Floats:
+    """Dirichlet mixes, scaled in turn until nodes are of one size and every row is dealt."""
+    quotas = rng.dirichlet(np.full(len(supply), alpha), nodes) + 1e-9
+    for _ in range(FITTING_STEPS):
+        quotas /= quotas.sum(axis=1, keepdims=True)
+        quotas *= supply / np.maximum(quotas.sum(axis=0), 1e-300)
+    return quotas
+
+
 def _few_classes_counts(
     train: Rows, supply: Ints, settings: Settings, rng: np.random.Generator
 ) -> Ints:
@@ -144,8 +172,8 @@ def _check_share_used(counts: Ints, supply: Ints, classes: Sequence[str], scenar
         scarcest = classes[int(np.argmax(counts.sum(axis=0) / np.maximum(supply, 1)))]
         raise InputError(
             f"The scenario {scenario} could use only {counts.sum():,} of {supply.sum():,} "
-            f"training rows, because the class {shown(scarcest)} is scarce. Use --scenario iid or "
-            "--site, or merge rare classes."
+            f"training rows, because the class {shown(scarcest)} is scarce. Use --scenario "
+            "all-rows, or merge rare classes."
         )
 
 
@@ -173,12 +201,17 @@ def _rounded(quotas: Floats, rng: np.random.Generator) -> Ints:
     return counts
 
 
-def _draw_test_rows(pools: list[Ints], mix: Floats, most: int, rng: np.random.Generator) -> Ints:
+def _draw_test_rows(
+    pools: list[Ints], mix: Floats, most: int, exact: bool, rng: np.random.Generator
+) -> Ints:
     supply = np.array([len(pool) for pool in pools])
-    counts = largest_remainder(_scaled_to_supply(mix[None], supply, most)[0], rng)
+    if exact:
+        quotas = _scaled_to_supply(mix[None], supply, most)[0]
+    else:
+        held = (mix + 1e-9) * (supply > 0)
+        quotas = np.minimum(held / held.sum() * min(most, supply.sum()), supply)
+    counts = largest_remainder(quotas, rng)
     if not counts.any():
-        raise InputError(
-            "The test rows lack a class that a node needs. Try --scenario iid or --common-test."
-        )
+        raise InputError("The test rows lack the classes that a node needs. Try --common-test.")
     drawn = [rng.choice(pool, n, replace=False) for pool, n in zip(pools, counts, strict=True)]
     return np.sort(np.concatenate(drawn))

@@ -13,6 +13,7 @@ OWN = "set."  # before a key of --set, where it stands among the settings
 DATA_SETTINGS = (
     "dataset", "label", "id", "site", "time", "test_from", "scenario", "skew", "train_alpha",
     "test_alpha", "classes_per_node", "common_test", "partition", "validation", "nodes",
+    "categorical", "numeric", "ignore", "keep_label", "header", "encoding", "thresholds",
 )  # fmt: skip
 
 

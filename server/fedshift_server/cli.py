@@ -19,7 +19,8 @@ from fedshift_server.deployment.folder import MOST_SITES, ServerFolder
 NOT_THE_SERVERS = (
     "dataset", "data_dir", "label", "id", "site", "time", "test_from", "scenario", "skew",
     "train_alpha", "test_alpha", "validation", "nodes", "workers", "threads", "device", "stack",
-    "ray_address", "classes_per_node", "common_test", "partition",
+    "ray_address", "classes_per_node", "common_test", "partition", "categorical", "numeric",
+    "ignore", "keep_label", "header", "encoding", "thresholds",
 )  # fmt: skip
 # Every message to a real site takes seconds, and real sites come and go.
 DEFAULTS = {

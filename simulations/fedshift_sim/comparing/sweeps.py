@@ -11,7 +11,7 @@ from fedshift.methods import BUILT_IN, find_method
 from fedshift.methods.method import overrides
 from fedshift.runs.compared import OWN
 from fedshift.runs.defaults import method_of
-from fedshift.settings import DATASETS, Settings, dashed, user_path, validated
+from fedshift.settings import DATASETS, NAME_LISTS, Settings, dashed, user_path, validated
 from fedshift.shift.estimators import estimator_options
 from fedshift_sim.comparing.folder import MACHINE_SETTINGS
 
@@ -49,6 +49,8 @@ def combinations(values: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], li
 
 def items(key: str, value: object) -> list[Any]:
     """`0.1`, `"0.1, 0.2"` and `[0.1, 0.2]` are all lists."""
+    if key in NAME_LISTS:  # whose one value is a list
+        return [value]
     if isinstance(value, str) and key not in MACHINE_SETTINGS:
         parts = [part.strip() for part in value.split(",") if part.strip()]
         return parts if "," in value and parts and _is_list(key, value, parts) else [value]
