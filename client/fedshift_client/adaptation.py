@@ -28,7 +28,7 @@ def olsa_arrays(node: Node, trained: TrainedModel, features: Features, logits: F
     fit_olsa(
         model.module,
         source_x=data.features,
-        source_y=torch.from_numpy(data.labels).to(model.device),
+        source_y=torch.from_numpy(data.labels),
         target_x=torch.from_numpy(features).to(model.device),
         source_probs=as_tensor(source_probs),
         scale=calibrator.inverse_temperature,

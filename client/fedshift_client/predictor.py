@@ -1,42 +1,57 @@
 """VRLS as published (Wu et al., 2025): a predictor that a node trains on its own rows alone."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from fedshift.errors import FedshiftError
 from fedshift.learning.batches import TrainingSet
-from fedshift.learning.training import Job, Recipe, train
-from fedshift.models.flat import fresh_model
+from fedshift.learning.stacked import Trainer
+from fedshift.learning.training import Job, Recipe
+from fedshift.models.flat import FlatModel, fresh_model
 from fedshift.shift.estimators import SourceStatistics, find_estimator
 from fedshift.shift.quantifier import Quantifier
 from fedshift.shift.weights import shares
 from fedshift.support.arrays import Floats
 from fedshift.support.seeds import derive_seed, generator
 from fedshift_client.node import Node
-from fedshift_client.training import check_loss
+from fedshift_client.training import check_loss, trainer_for
 
 RATE = 1e-3
 DROPOUT = 0.5  # a predictor that learns its few rare rows by heart misreads new ones
 
 
+# Between `with_predictors` and each node's answer: the model, its rows, its weights and its loss.
+_trained: WeakKeyDictionary[Node, tuple[FlatModel, TrainingSet, Tensor, float]] = (
+    WeakKeyDictionary()
+)
+
+
+def with_predictors(nodes: Sequence[Node]) -> Iterator[Node]:
+    """The nodes in turn. Where stacking pays, the next stack's predictors are trained ahead."""
+    done = 0
+    with suppress(FedshiftError, torch.OutOfMemoryError):  # the node meets it again, and reports it
+        trainer = _trainer(nodes[0])
+        while trainer.stack > 1 and (group := nodes[done : done + trainer.stack]):
+            _train(group, trainer)
+            done += len(group)
+            yield from group
+    yield from nodes[done:]
+
+
 def local_predictor(node: Node) -> tuple[Quantifier, Floats]:
     """With its logits for the test rows. Other estimators get it without the entropy term."""
-    settings, data = node.settings, _rows(node)
-    predictor = fresh_model(
-        settings.predictor_model, node.schema.shape, node.classes, settings.seed, node.model.device
-    )
-    for layer in predictor.dropouts.values():
-        layer.rate = DROPOUT
-    recipe = Recipe(
-        steps=settings.predictor_steps or 1,
-        batch_size=settings.batch_size,
-        lr=RATE,
-        zeta=settings.zeta if settings.estimator == "vrls" else 0.0,
-        adam=True,
-        decay=True,  # or the last few batches decide how often each rare class is predicted
-    )
-    job = Job(data, derive_seed(settings.seed, node.name, "predictor"), predictor.read())
-    check_loss(node, train(predictor, job, recipe)[1].item(), "in its predictor")
+    settings = node.settings
+    if node not in _trained:
+        _train([node], _trainer(node))
+    predictor, data, vector, loss = _trained.pop(node)
+    check_loss(node, loss, "in its predictor")
+    predictor.load(vector)
     unseen = np.where(data.counts > 0, 0.0, -np.inf)
     fitted = predictor.logits(data.features) + unseen
     quantifier = Quantifier.vrls(fitted)
@@ -52,6 +67,37 @@ def local_predictor(node: Node) -> tuple[Quantifier, Floats]:
         source = source.reweighted(shares(data.counts))
         quantifier = replace(quantifier, estimator=estimator, source=source)
     return quantifier, predictor.logits(node.test_features()) + unseen
+
+
+def _trainer(node: Node) -> Trainer:
+    settings = node.settings
+    predictor = fresh_model(
+        settings.predictor_model, node.schema.shape, node.classes, settings.seed, node.model.device
+    )
+    for layer in predictor.dropouts.values():
+        layer.rate = DROPOUT
+    return Trainer(predictor, settings.stack, trainer_for(node.model, settings.stack).rows)
+
+
+def _train(nodes: Sequence[Node], trainer: Trainer) -> None:
+    settings, start = nodes[0].settings, trainer.model.read().clone()
+    recipe = Recipe(
+        steps=settings.predictor_steps or 1,
+        batch_size=settings.batch_size,
+        lr=RATE,
+        zeta=settings.zeta if settings.estimator == "vrls" else 0.0,
+        adam=True,
+        decay=True,  # or the last few batches decide how often each rare class is predicted
+    )
+    jobs = [Job(_rows(n), derive_seed(settings.seed, n.name, "predictor"), start) for n in nodes]
+    results = (
+        pair
+        for vectors, losses in trainer.train(jobs, recipe)
+        for pair in zip(vectors.clone(), losses.tolist(), strict=True)
+    )
+    for node, job, (vector, loss) in zip(nodes, jobs, results, strict=True):
+        _trained[node] = trainer.model, job.data, vector, loss
+    trainer.model.load(start)
 
 
 def _rows(node: Node) -> TrainingSet:

@@ -14,6 +14,7 @@ from fedshift import protocol
 from fedshift.aggregation.optimizer import Optimizer
 from fedshift.aggregation.sums import add, prefixed, under
 from fedshift.errors import DivergedError, InputError
+from fedshift.learning.fused import can_fuse
 from fedshift.learning.stacked import Trainer
 from fedshift.learning.training import Job, Recipe
 from fedshift.methods.method import NodeRound, overrides
@@ -21,6 +22,8 @@ from fedshift.protocol import Config, Instruction, Update
 from fedshift.support.arrays import Sums, Weights
 from fedshift.support.seeds import derive_seed
 from fedshift_client.node import Node
+
+MOST_ROWS_TO_FUSE = 1_000_000  # their draws are held at once
 
 trainer_for = lru_cache(maxsize=1)(Trainer)
 
@@ -36,10 +39,16 @@ def train_nodes(nodes: Sequence[Node], configs: Sequence[Config], arrays: Record
     mean = _WeightedMean(len(model.read()), model.device)
     losses: list[Tensor] = []
     size = trainer.jobs_at_once(this.recipe, max(len(node.site.train) for node in nodes))
+    if fuses := len(nodes) > 1 and this.fuses():
+        size = max(size, MOST_ROWS_TO_FUSE // this.recipe.batch_size)
     for first in range(0, len(nodes), size):
         group = range(first, min(first + size, len(nodes)))
         turns, jobs = zip(*(this.begin(nodes[i], configs[i]) for i in group), strict=True)
         weights, done = [this.weight(turn) for turn in turns], 0
+        if fuses and (fused := trainer.train_as_one(jobs, weights, this.recipe)):
+            mean.add(fused[0][None], [sum(weights)])
+            losses.append(fused[1])
+            continue
         for trained, loss in trainer.train(jobs, this.recipe):
             mean.add(trained, weights[done : done + len(trained)])
             losses.append(loss)
@@ -100,6 +109,13 @@ class _Round:
             augment=settings.augment or "none",
             loss=self.method.loss if overrides(self.method, "loss") else None,
         )
+
+    def fuses(self) -> bool:
+        """Privacy needs each node's own update, and so does a method with state or a correction."""
+        settings = self.settings
+        private = getattr(settings, "secure", False) or settings.epsilon is not None
+        apart = private or self.keeps_state or overrides(self.method, "correction")
+        return not apart and settings.stack != 1 and can_fuse(self.model, self.recipe)
 
     def begin(self, node: Node, config: Config) -> tuple[NodeRound, Job]:
         told, data = self.instruction, node.training_set(self.instruction.early)

@@ -18,7 +18,7 @@ ROW, LABEL, DOWN, RIGHT, FLIP, FIRST_MASK = range(6)
 Draws = Ints | list[Ints]  # (fields, batch) for each step; a list where batches differ in size
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class TrainingSet:
     """Labelled rows, resident on the device."""
 

@@ -11,6 +11,7 @@ def accuracy(labels: Ints, predicted: Ints) -> float:
 
 def macro_f1(labels: Ints, predicted: Ints) -> float:
     """Mean F1 over the classes that occur or are predicted."""
-    from sklearn.metrics import f1_score  # two seconds, which only a last evaluation should pay
-
-    return float(f1_score(labels, predicted, average="macro"))
+    size = max(labels.max(), predicted.max()) + 1
+    hits = np.bincount(labels[labels == predicted], minlength=size)
+    claims = np.bincount(labels, minlength=size) + np.bincount(predicted, minlength=size)
+    return float(np.mean(2 * hits[claims > 0] / claims[claims > 0]))

@@ -110,6 +110,7 @@ def fit_olsa(
     held, labels, counts = torch.unique(source_y, return_inverse=True, return_counts=True)
     if len(held) < 2 or not len(target_x):
         return
+    held, labels = held.to(source_x.device), labels.to(source_x.device)
     offset = offset.to(source_x)[held]
     pull = _renormalised(pull.to(source_x)[held])
     source_probs = _renormalised(source_probs.to(source_x)[:, held])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -10,7 +9,9 @@ from torch import Tensor
 from torch.func import functional_call, vmap
 
 from fedshift.learning import batches
-from fedshift.learning.batches import Draws, TrainingSet
+from fedshift.learning.batches import Draws
+from fedshift.learning.fused import fused_step
+from fedshift.learning.resident import ResidentRows
 from fedshift.learning.training import Job, Recipe, take_steps, train
 from fedshift.models.flat import FlatModel
 
@@ -23,12 +24,13 @@ MOST_VALUES_IN_JOBS = 8_000_000
 class Trainer:
     """Trains a worker's nodes in stacks where that pays and works, and otherwise in turn."""
 
-    def __init__(self, model: FlatModel, stack: int | None = None) -> None:
-        pays = model.device.type == "cuda" and model.trainable_size <= MOST_PARAMETERS_TO_STACK
+    def __init__(
+        self, model: FlatModel, stack: int | None = None, rows: ResidentRows | None = None
+    ) -> None:
+        pays = model.device.type != "cpu" and model.trainable_size <= MOST_PARAMETERS_TO_STACK
         self.model = model
         self.stack = stack or (DEFAULT_STACK if pays else 1)
-        self._first_rows: WeakKeyDictionary[TrainingSet, int] = WeakKeyDictionary()
-        self._features = torch.empty(0, device=model.device)
+        self.rows = rows or ResidentRows(model.device)
 
     def jobs_at_once(self, recipe: Recipe, most_rows: int) -> int:
         """How many to hand to `train`. Each has its draws, and may hold a vector of its own."""
@@ -54,7 +56,6 @@ class Trainer:
                 if len(group) == 1:
                     raise
                 self.stack = len(group) // 2
-                self._release_rows()
             except RuntimeError:
                 # A user's code may draw random numbers or branch on values, which vmap forbids.
                 if len(group) == 1 or (self.model.built_in and not recipe.loss):
@@ -64,12 +65,20 @@ class Trainer:
                 done += len(group)
                 yield result
 
+    def train_as_one(
+        self, jobs: Sequence[Job], weights: list[float], recipe: Recipe
+    ) -> tuple[Tensor, Tensor] | None:
+        """As `fused_step`, or None if the device lacks the room."""
+        try:
+            return fused_step(self.model, self.rows, jobs, weights, recipe)
+        except torch.OutOfMemoryError:
+            return None
+
     def _train_stack(
         self, jobs: Sequence[Job], recipe: Recipe, each_drawn: list[Draws]
     ) -> tuple[Tensor, Tensor]:
         model = self.model
-        self._make_resident([job.data for job in jobs])
-        draws = batches.stacked(each_drawn, [self._first_rows[job.data] for job in jobs])
+        draws = batches.stacked(each_drawn, self.rows.first_rows([job.data for job in jobs]))
         start = torch.stack([job.start for job in jobs])
         arrays = [view.clone(memory_format=torch.contiguous_format) for view in model.split(start)]
         parameters = [array.requires_grad_() for array in arrays[: len(model.parameters)]]
@@ -87,7 +96,7 @@ class Trainer:
             model,
             lambda inputs, masks: vmap(one_node)(arrays + masks, inputs),
             parameters,
-            self._features,
+            self.rows.features,
             batches.on_device(draws, model.device),
             recipe,
             start,
@@ -96,17 +105,3 @@ class Trainer:
             start.new_tensor(np.stack([job.data.counts for job in jobs])) if recipe.loss else None,
         )
         return model.join(arrays), losses
-
-    def _release_rows(self) -> None:
-        self._first_rows.clear()
-        self._features = self._features.new_empty(0)
-
-    def _make_resident(self, sets: list[TrainingSet]) -> None:
-        """Keep the nodes' rows in one tensor, so that a step gathers all batches in one kernel."""
-        new = [data for data in sets if data not in self._first_rows]
-        if new:
-            first_row = len(self._features)
-            self._features = torch.cat([self._features, *(data.features for data in new)])
-            for data in new:
-                self._first_rows[data] = first_row
-                first_row += len(data.features)

@@ -27,16 +27,14 @@ def tally(labels: Ints, outputs: Sequence[Floats], named: Sequence[int]) -> Weig
     `confusion` is by true and predicted class, with a last row and column for all other classes.
     `ranks` is by named class, whether the row is of it, and the bin of its probability.
     """
-    from sklearn.metrics import confusion_matrix
-
     size = len(named)
     place = np.full(outputs[0].shape[1] + 1, size)  # a label may be none of the model's classes
     place[named] = np.arange(size)
     first_bins = (2 * np.arange(size) + (labels[:, None] == np.array(named))) * BINS
     confusion, ranks = [], []
     for probs in outputs:
-        predicted = place[probs.argmax(axis=1)]
-        confusion.append(confusion_matrix(place[labels], predicted, labels=np.arange(size + 1)))
+        cells = place[labels] * (size + 1) + place[probs.argmax(axis=1)]
+        confusion.append(np.bincount(cells, minlength=(size + 1) ** 2).reshape(size + 1, -1))
         bins = first_bins + EDGES[1:-1].searchsorted(probs[:, named])
         ranks.append(np.bincount(bins.ravel(), minlength=size * 2 * BINS).reshape(size, 2, BINS))
     return {"confusion": np.array(confusion, np.int32), "ranks": np.array(ranks, np.int32)}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedshift.errors import InputError
+from fedshift.models.lenet import LeNet
 from fedshift.settings import suggestion
 from fedshift.support import plugins
 from fedshift.support.seeds import derive_seed
@@ -50,7 +51,7 @@ def mlp(shape: Shape, classes: int, batch_norm: bool = False) -> nn.Module:
 
 def lenet(shape: Shape, classes: int, batch_norm: bool = False) -> nn.Module:
     channels, height, width = _image_shape(shape, "lenet", smallest=12)
-    return nn.Sequential(
+    return (nn.Sequential if batch_norm else LeNet)(
         nn.Conv2d(channels, 6, 5, padding=2),
         *([nn.BatchNorm2d(6)] if batch_norm else []),
         nn.Tanh(),
