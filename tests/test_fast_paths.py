@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from sklearn.metrics import f1_score
 
+from fedshift.data.sources import load_sites
 from fedshift.learning import stacked
 from fedshift.learning.metrics import macro_f1
 from fedshift.learning.resident import ResidentRows
@@ -12,6 +14,7 @@ from fedshift.learning.stacked import Trainer
 from fedshift.learning.training import Job, Recipe
 from fedshift.models.builders import build_model
 from fedshift.models.flat import fresh_model
+from fedshift.settings import Settings
 from test_training import CPU, SHAPE, rows, trained
 from tiny import distance, site
 
@@ -98,3 +101,9 @@ def test_macro_f1_equals_scikit_learns():
         assert macro_f1(labels, predicted) == pytest.approx(
             f1_score(labels, predicted, average="macro")
         )
+
+
+def test_digits_are_those_of_scikit_learns_loader():
+    digits, read = load_digits(), load_sites(Settings())[0].train
+    np.testing.assert_array_equal(read.pool[:, 0], np.rint(digits.images * 255 / 16))
+    np.testing.assert_array_equal(read.pool_labels, digits.target)

@@ -1,4 +1,4 @@
-"""The Ray grid, on real Ray processes."""
+"""The grid, on real Ray actors and real forks."""
 
 import json
 import os
@@ -13,10 +13,12 @@ import time
 import psutil
 import pytest
 
+from fedshift.data.sources import load_sites
 from fedshift.errors import InputError
 from fedshift.runs.folder import RunFolder
 from fedshift.settings import Settings
 from fedshift_sim.cluster import Placement, place
+from fedshift_sim.machine import is_brief
 from tiny import FEDSHIFT, distance, flags, offline_environment, wait_until
 
 SHORT = {"model": "cnn", "rounds": 3, "local_steps": 2, "predictor_steps": 20}
@@ -95,10 +97,31 @@ def test_two_runs_at_once_agree_with_one_process_and_call_nobody(run, tmp_path, 
     assert b"/heard" in proxy.requests[0]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_command_forks_its_workers_and_replaces_a_dead_one(run, tmp_path):
+    settings, folder = LONG | {"rounds": 40, "local_steps": 1}, RunFolder(tmp_path / "forked")
+    driver = start(folder, settings | {"device": "cpu"})
+    wait_until(lambda: folder.rounds() or driver.poll() is not None)
+    children = psutil.Process(driver.pid).children(recursive=True)
+    assert {tuple(child.cmdline()) for child in children} == {tuple(driver.args)}
+    children[0].kill()
+    output, _ = driver.communicate(timeout=300)
+    assert driver.returncode == 0, output
+    assert all_gone(children)
+    assert distance(folder, run(**settings)) < 1e-4
+
+
+def test_only_a_brief_run_stays_in_the_callers_process():
+    digits = load_sites(Settings())
+    assert is_brief(Settings(), digits)
+    assert not is_brief(Settings(rounds=5000), digits)
+    assert not is_brief(Settings(), digits * 100)
+
+
 @pytest.mark.drill
-@pytest.mark.parametrize("method", ["iw-erm", "scaffold"])
-def test_kills_and_ctrl_c_change_no_bit_and_leave_no_process(tmp_path, method):
-    settings = LONG | {"method": method, "workers": 2}
+@pytest.mark.parametrize(("method", "pool"), [("iw-erm", {"workers": 2}), ("scaffold", {})])
+def test_kills_and_ctrl_c_change_no_bit_and_leave_no_process(tmp_path, method, pool):
+    settings = LONG | {"method": method} | pool
     undisturbed, folder = RunFolder(tmp_path / "calm"), RunFolder(tmp_path / "troubled")
     assert start(undisturbed, settings).wait() == 0
     pause = random.Random(method)
@@ -110,7 +133,8 @@ def test_kills_and_ctrl_c_change_no_bit_and_leave_no_process(tmp_path, method):
         return children
 
     driver = start(folder, settings)
-    next(c for c in children_after(driver, 10) if "ray::Worker" in str(told(c.cmdline))).kill()
+    name = "ray::Worker" if pool else "simulate"
+    next(c for c in children_after(driver, 10) if name in str(told(c.cmdline))).kill()
     children = children_after(driver, 60)
     # Ray's two agents take over a minute to give up on a killed driver.
     agents = [child for child in children if "agent" in str(told(child.cmdline)[:3]).lower()]
@@ -139,8 +163,7 @@ from fedshift_sim.engine import Engine
 from pathlib import Path
 
 cluster = Cluster()
-for _ in range(2):
-    cluster.add_node(num_cpus=1, num_gpus=1, include_dashboard=False)
+hosts = [cluster.add_node(num_cpus=1, num_gpus=1, include_dashboard=False) for _ in range(2)]
 os.chdir("driver")  # the cluster's processes work elsewhere, and cannot find ./run
 settings = Settings(ray_address=cluster.address, report=False, **json.loads(sys.argv[1]))
 RunFolder(Path("run")).create(settings)
@@ -151,18 +174,25 @@ with Engine(settings) as engine:
     engine.run(RunFolder(Path("run")), kill_an_actor)
     where = lambda _: (ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"])
     print(json.dumps(ray.get([a.__ray_call__.remote(where) for a in engine._actors.actors])))
+
+    def lose_a_host(event):
+        if event.record and event.record.round == 1:
+            cluster.remove_node(hosts[1], allow_graceful=False)
+    RunFolder(Path("bereft")).create(settings)
+    engine.run(RunFolder(Path("bereft")), lose_a_host)
 cluster.shutdown()
 """
 
 
 @pytest.mark.drill
-def test_a_cluster_of_two_nodes_gives_each_actor_a_gpu_and_replaces_a_dead_one(run, tmp_path):
+def test_a_cluster_of_two_nodes_gives_each_actor_a_gpu_and_survives_losses(run, tmp_path):
     (tmp_path / "driver").mkdir()
     settings = SHORT | {"method": "scaffold"}
     output = python(CLUSTER, settings, cwd=tmp_path, env=offline_environment(tmp_path / "home"))
     (first_node, first_gpu), (second_node, second_gpu) = json.loads(output.splitlines()[-1])
     assert first_node != second_node and first_gpu == second_gpu == "0"
     assert distance(tmp_path / "driver/run", run(**settings)) < 1e-5
+    assert distance(tmp_path / "driver/run", tmp_path / "driver/bereft") == 0
 
 
 @pytest.mark.parametrize(
@@ -171,7 +201,9 @@ def test_a_cluster_of_two_nodes_gives_each_actor_a_gpu_and_replaces_a_dead_one(r
         ({}, 200, 2, 0, Placement(2, 1, 0)),
         ({}, 5, 64, 0, Placement(5, 1, 0)),
         ({"threads": 4}, 200, 16, 0, Placement(4, 4, 0)),
-        ({}, 200, 16, 2, Placement(2, 1, 1)),
+        ({}, 20, 16, 2, Placement(2, 1, 1)),
+        ({}, 200, 16, 2, Placement(4, 1, 0.5)),
+        ({}, 2000, 16, 1, Placement(4, 1, 0.25)),
         ({"workers": 5}, 200, 16, 2, Placement(5, 1, 0.3333)),
         ({"workers": 4, "device": "cpu"}, 200, 2, 2, Placement(4, 0, 0)),
     ],

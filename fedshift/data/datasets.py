@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import zlib
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,11 @@ def load_named(name: str, data_dir: str) -> tuple[Rows, Rows]:
 
 
 def _digits() -> tuple[Rows, Rows]:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pixels = np.rint(digits.images[:, None] * 255 / 16).astype(np.uint8)
-    return whole(pixels, digits.target, NUMERALS).split(0.3, 0, "digits")
+    """From scikit-learn's file: importing its loader takes longer than training on it."""
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), delimiter=",")
+    pixels = np.rint(table[:, :-1].reshape(-1, 1, 8, 8) * 255 / 16).astype(np.uint8)
+    return whole(pixels, table[:, -1], NUMERALS).split(0.3, 0, "digits")
 
 
 def _find_idx_files(name: str, folder: Path) -> list[Path]:

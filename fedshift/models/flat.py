@@ -45,6 +45,8 @@ def cuda_works() -> bool:
 
 @cache
 def _cuda_fault() -> str | None:
+    if "sm_{}{}".format(*torch.cuda.get_device_capability()) in torch.cuda.get_arch_list():
+        return None  # without the trial, whose context would take memory in a driver too
     try:
         torch.ones(1, device="cuda").add(1).item()
     except torch.OutOfMemoryError:

@@ -41,11 +41,15 @@ def resolve(settings: Settings, shape: tuple[int, ...], nodes: int, rows: int) -
     return resolved
 
 
+def are_pictures(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and min(shape[1:]) >= 16
+
+
 def usual_defaults(
     settings: Settings, shape: tuple[int, ...], nodes: int, rows: int
 ) -> dict[str, Any]:
     """Before the method has its say."""
-    pictures = len(shape) == 3 and min(shape[1:]) >= 16
+    pictures = are_pictures(shape)
     rounds, local_steps, augment = 30, 10, "none"
     if pictures:
         rounds, local_steps = (40, 20) if nodes <= 10 else (70, 10)

@@ -1,6 +1,7 @@
-"""Workers as long-lived Ray actors. One that dies is replaced, and its call is made again."""
+"""Workers as long-lived Ray actors."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pickle import PicklingError
 from typing import Any
 
@@ -12,13 +13,14 @@ from fedshift.data.sites import Site
 from fedshift.errors import InputError, RunError
 from fedshift.support.plugins import Objects
 from fedshift_sim.cluster import MOST_BYTES_IN_A_CALL, Placement
+from fedshift_sim.remote import RemotePool, WorkerDiedError
 from fedshift_sim.worker import Answer, Call, Worker
 
-MOST_DEATHS_IN_ONE_CALL = 3
-START_SECONDS = 600
+START_SECONDS, PATIENCE_SECONDS = 600, 2
+DEATHS = (RayActorError, ActorUnschedulableError, OutOfMemoryError)
 
 
-class ActorPool:
+class ActorPool(RemotePool):
     def __init__(self, placement: Placement) -> None:
         self.placement, self.size = placement, placement.actors
         self._remote: Any = ray.remote(Worker).options(
@@ -28,6 +30,7 @@ class ActorPool:
             enable_task_events=False,
         )
         self.actors: list[Any] = [self._remote.remote() for _ in range(self.size)]
+        self._machines = _machines()
         self._load_arguments: tuple[Any, ...] = ()
         self._loading: list[Any] = []
 
@@ -43,24 +46,53 @@ class ActorPool:
         self._load_arguments = ray.put(sites), sent
         self._loading = [actor.load.remote(*self._load_arguments) for actor in self.actors]
 
-    def answer(self, calls: dict[int, Call], arrays: dict[str, ArrayRecord]) -> list[Answer]:
-        self._await_loading()
-        size = len(calls) * sum(record.count_bytes() for record in arrays.values())
-        shared = arrays if size < MOST_BYTES_IN_A_CALL else ray.put(arrays)
-        pending = {i: self.actors[i].answer.remote(call, shared) for i, call in calls.items()}
-        return [self._result(i, pending[i], call, shared) for i, call in calls.items()]
-
     def close(self) -> None:
         for actor in self.actors:
             ray.kill(actor)
 
+    def _share(self, arrays: dict[str, ArrayRecord], calls: int) -> Any:
+        size = calls * sum(record.count_bytes() for record in arrays.values())
+        return arrays if size < MOST_BYTES_IN_A_CALL else ray.put(arrays)
+
+    def _send(self, worker: int, call: Call, shared: Any) -> Any:
+        self._await_loading()
+        return self.actors[worker].answer.remote(call, shared)
+
+    def _receive(self, pending: Any) -> Answer:
+        try:
+            answer: Answer = ray.get(pending)
+        except DEATHS as error:
+            raise WorkerDiedError(str(error).strip().splitlines()[-1]) from None
+        return answer
+
+    def _replace(self, worker: int) -> None:
+        """If a machine was lost there may be no room. Then a survivor takes this share too."""
+        dead, fresh = self.actors[worker], self._remote.remote()
+        ray.kill(dead)
+        loading = fresh.load.remote(*self._load_arguments)
+        for _ in range(START_SECONDS // PATIENCE_SECONDS):
+            if ray.wait([loading], timeout=PATIENCE_SECONDS)[0]:
+                break
+            if self._machines - _machines() and (survivor := self._least_busy(dead)):
+                ray.kill(fresh)
+                self.actors[worker] = survivor
+                return
+        else:
+            raise self._no_room()
+        self.actors[worker], self._loading = fresh, [loading]
+
+    def _least_busy(self, dead: Any) -> Any:
+        """Of the other actors that answer."""
+        for actor in sorted(set(self.actors) - {dead}, key=self.actors.count):
+            with suppress(*DEATHS):
+                ray.get(actor.__ray_ready__.remote())
+                return actor
+        return None
+
     def _await_loading(self) -> None:
         loading, self._loading = self._loading, []
         if loading and ray.wait(loading, num_returns=len(loading), timeout=START_SECONDS)[1]:
-            raise RunError(
-                f"Ray found no room for {self.size} workers in {START_SECONDS} s. "
-                "Lower --workers, or free the cluster."
-            )
+            raise self._no_room()
         for loaded in loading:
             try:
                 ray.get(loaded)
@@ -70,22 +102,15 @@ class ActorPool:
                     "modules that your code uses must be installed or lie in the working folder, "
                     "on every machine that takes part."
                 ) from None
-            except (RayActorError, ActorUnschedulableError, OutOfMemoryError):
+            except DEATHS:
                 continue  # its next call fails too, and has it replaced
 
-    def _result(self, worker: int, pending: Any, call: Call, shared: Any) -> Answer:
-        for _ in range(MOST_DEATHS_IN_ONE_CALL):
-            try:
-                answer: Answer = ray.get(pending)
-                return answer
-            except (RayActorError, ActorUnschedulableError, OutOfMemoryError) as error:
-                reason = str(error).strip().splitlines()[-1]
-                ray.kill(self.actors[worker])
-                self.actors[worker] = self._remote.remote()
-                self._loading = [self.actors[worker].load.remote(*self._load_arguments)]
-                self._await_loading()
-                pending = self.actors[worker].answer.remote(call, shared)
-        raise RunError(
-            f"A worker died {MOST_DEATHS_IN_ONE_CALL} times in a row ({reason[:300]}). If memory "
-            "ran out, lower --workers and resume the run. Each machine needs fedshift installed."
+    def _no_room(self) -> RunError:
+        return RunError(
+            f"Ray found no room for {self.size} workers in {START_SECONDS} s. "
+            "Lower --workers, or free the cluster."
         )
+
+
+def _machines() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]

@@ -26,7 +26,9 @@ def simulate(config: Path | None, out: Path | None, overwrite: bool, **flags: An
     from fedshift_sim import launch
 
     with resumable(RESUME), console.watch() as listener:
-        folder = launch.start(given_values(config, flags), out, overwrite, listener)
+        folder = launch.start(
+            given_values(config, flags), out, overwrite, listener, own_process=True
+        )
     console.show_result(folder)
 
 
@@ -43,5 +45,5 @@ def resume(run: Path, **flags: Any) -> None:
 
     folder = RunFolder(run)
     with resumable(RESUME), console.watch() as listener:
-        launch.resume(folder, given_values(None, flags), listener)
+        launch.resume(folder, given_values(None, flags), listener, own_process=True)
     console.show_result(folder)

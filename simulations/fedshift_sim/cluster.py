@@ -18,13 +18,18 @@ from ray._private.node import Node as RayNode
 
 from fedshift.errors import InputError
 from fedshift.settings import Settings
+from fedshift_sim.machine import MMAP_THRESHOLD, TRIM_THRESHOLD
 
-# glibc would hand a step's activations back to the system, and fault them in again in the next.
-KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
+KEEP_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD),
+    "MALLOC_TRIM_THRESHOLD_": str(TRIM_THRESHOLD),
+}
 # Despite its name, this binds Ray to loopback on Linux too.
 LOCAL_ENVIRONMENT = KEEP_MEMORY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # Up to this size, arrays reach a worker sooner inside a call than through the object store.
 MOST_BYTES_IN_A_CALL = 4_000_000
+# Encoding, drawing and estimating take a core for each node, even when a GPU trains them.
+MOST_ACTORS_ON_A_GPU, NODES_FOR_AN_ACTOR_ON_A_GPU = 4, 50
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,15 @@ class Placement:
 
 
 def place(settings: Settings, nodes: int, cpus: float, gpus: float) -> Placement:
-    """One actor a GPU, which stacks its nodes; without GPUs, one a core while nodes last."""
+    """One actor a core while nodes last. With GPUs: one each, or a few if the nodes are many."""
     gpus = 0 if settings.device == "cpu" else gpus
     if settings.device == "cuda" and not gpus:
         raise InputError("Ray finds no GPU that PyTorch can use. Use --device cpu or auto.")
-    useful = min(nodes, settings.nodes_per_round, int(gpus or cpus // settings.threads))
+    slots = int(cpus // settings.threads)
+    if gpus:
+        each = min(min(slots, nodes // NODES_FOR_AN_ACTOR_ON_A_GPU) // gpus, MOST_ACTORS_ON_A_GPU)
+        slots = int(gpus * max(each, 1))
+    useful = min(nodes, settings.nodes_per_round, slots)
     actors = min(settings.workers, nodes) if settings.workers else max(useful, 1)
     # A fraction cannot span two GPUs or machines, and Ray counts in ten-thousandths.
     cpu_share = settings.threads if actors * settings.threads <= cpus else 0
@@ -52,9 +61,9 @@ def resources(settings: Settings) -> tuple[float, float]:
     total = ray.cluster_resources()  # type: ignore[no-untyped-call]
     gpus = total.get("GPU", 0)
     if gpus and not settings.ray_address:
-        import torch
+        from fedshift.models.flat import cuda_works
 
-        gpus *= torch.cuda.is_available()
+        gpus *= cuda_works()
     return total.get("CPU", 0), gpus
 
 

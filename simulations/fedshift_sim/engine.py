@@ -1,5 +1,6 @@
 """Runs simulations, one after another, on workers that are started once."""
 
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from fedshift.runs.store import FolderStore
 from fedshift.settings import Settings
 from fedshift.support import plugins
 from fedshift.support.offline import switch_off_telemetry
+from fedshift_sim.machine import importing, is_brief, local_slots, needs_ray
 
 if TYPE_CHECKING:
     from fedshift_sim.actors import ActorPool
@@ -21,11 +23,14 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    """`machine` says where to run. Flower and Ray are imported only once the data have loaded."""
+    """`machine` says where to run. Flower and Ray are imported only once the data have loaded.
 
-    def __init__(self, machine: Settings) -> None:
+    Only a command's `own_process` is forked: a caller's program may hold threads and locks.
+    """
+
+    def __init__(self, machine: Settings, own_process: bool = False) -> None:
         switch_off_telemetry()
-        self.machine = machine
+        self.machine, self.own_process = machine, own_process
         self._cleanup = ExitStack()
         self._actors: ActorPool | None = None
         self._loaded: tuple[Settings, list[Site]] | None = None
@@ -50,7 +55,8 @@ class Engine:
         with folder.locked():
             settings = folder.settings()
             sites = self.sites(settings)
-            pool = self._pool(len(sites))
+            with importing():
+                pool = self._pool(settings, sites)
             pool.load(sites, plugins.code_of(settings))
 
             if not holds_sites(settings):
@@ -62,11 +68,22 @@ class Engine:
             grid = PoolGrid(pool, [site.name for site in sites], FolderStore(folder.path))
             return Coordinator(grid, folder, listener, started=started).run()
 
-    def _pool(self, nodes: int) -> "Pool":
-        if self.machine.workers == 0:
+    def _pool(self, settings: Settings, sites: list[Site]) -> "Pool":
+        machine = self.machine
+        free = machine.workers is None and not needs_ray(machine)
+        if free and self.own_process and sys.platform == "linux" and machine.threads == 1:
+            from fedshift_sim.forks import ForkPool
+
+            forks = ForkPool(min(len(sites), settings.nodes_per_round, local_slots(machine)))
+            self._cleanup.callback(forks.close)
+            return forks
+        if machine.workers == 0 or (free and is_brief(settings, sites)):
             from fedshift_sim.grid import InProcessPool
 
             return InProcessPool()
+        return self._actor_pool(len(sites))
+
+    def _actor_pool(self, nodes: int) -> "Pool":
         from fedshift_sim import cluster
         from fedshift_sim.actors import ActorPool
 

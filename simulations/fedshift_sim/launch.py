@@ -18,7 +18,11 @@ Listener = Callable[[Event], None]
 
 
 def start(
-    values: Mapping[str, Any], out: Path | None, overwrite: bool, listener: Listener | None = None
+    values: Mapping[str, Any],
+    out: Path | None,
+    overwrite: bool,
+    listener: Listener | None = None,
+    own_process: bool = False,
 ) -> RunFolder:
     settings = with_absolute_paths(validated(Settings, values))
     check_handed(settings, OBJECT_SETTINGS, SIMULATE)
@@ -26,7 +30,7 @@ def start(
     check_installed(settings)
     if out:
         RunFolder(out).check_free(overwrite)
-    with Engine(settings) as engine:
+    with Engine(settings, own_process) as engine:
         engine.sites(settings)  # bad data is refused before any folder is made or emptied
         folder = RunFolder(out or fresh_path(settings.method))
         folder.create(settings, overwrite)
@@ -38,7 +42,12 @@ def start(
     return folder
 
 
-def resume(folder: RunFolder, machine: Mapping[str, Any], listener: Listener | None = None) -> None:
+def resume(
+    folder: RunFolder,
+    machine: Mapping[str, Any],
+    listener: Listener | None = None,
+    own_process: bool = False,
+) -> None:
     """`machine` holds settings, such as workers, that may differ from those of the first try."""
     stored = folder.settings()
     settings = with_absolute_paths(validated(Settings, stored.model_dump(), machine))
@@ -49,7 +58,7 @@ def resume(folder: RunFolder, machine: Mapping[str, Any], listener: Listener | N
     with folder.locked():
         folder.write_settings(settings)
     try:
-        with Engine(settings) as engine:
+        with Engine(settings, own_process) as engine:
             _run(engine, folder, listener)
     except InputError:
         folder.write_settings(stored)

@@ -17,7 +17,7 @@ from typing import Self
 # What a run would import midway, once in each lane and within its time.
 SHARED_MODULES = (
     "fedshift_client.training", "fedshift_client.evaluation", "fedshift_server.coordinator",
-    "fedshift_sim.grid", "sklearn.metrics",
+    "fedshift_sim.grid",
 )  # fmt: skip
 
 
