@@ -30,6 +30,7 @@ from fedshift.shift.cautions import Caution
 from fedshift.shift.rule import Rule
 from fedshift.support.arrays import Floats, Weights
 from fedshift.support.flower_constants import SType
+from fedshift.support.versions import own_version
 
 JOIN = "query.join"  # → Introduction, and sums until the schema stands
 CENSUS = "query.census"  # → sums
@@ -39,6 +40,8 @@ ASSESS = "query.assess"  # RuleRequest → sums
 TRAIN = "train"  # Instruction → Update
 EVALUATE = "evaluate"  # → Score
 FINISH = "evaluate.finish"  # FinishRequest → Outcome, and sums if the test rows have labels
+DELIVER = "evaluate.deliver"  # FinishRequest → nothing: for a site that was away at the end
+NOTICE = "query.notice"  # Notice → nothing
 
 HOPELESS_LOSS = 1e6  # a mean cross-entropy this large does not recover, though it is finite
 
@@ -55,6 +58,7 @@ class Plan(Body):
 
     settings: Settings
     run: str
+    version: str = Field(default_factory=own_version)
     out: str | None = None  # the run folder, told to simulated nodes only
     data_schema: Schema | None = None  # None until the nodes have joined
 
@@ -63,6 +67,12 @@ class Introduction(Body):
     name: str
     disclosure: Disclosure
     federation_size: int | None = None  # known to simulated nodes
+
+
+class Notice(Body):
+    """Why a real site is left out, for its own log."""
+
+    text: str = Field(max_length=2000)
 
 
 class Request(Body):

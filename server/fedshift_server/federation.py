@@ -17,6 +17,7 @@ from fedshift.protocol import ERROR_CODES, Config, MergedReply
 from fedshift.support.arrays import Sums, Weights
 from fedshift.support.files import printable
 from fedshift.support.flower_constants import ErrorCode
+from fedshift.support.versions import explained_by_version
 
 Reply = TypeVar("Reply")
 POLL_SECONDS = 0.2
@@ -133,7 +134,7 @@ class Federation:
         for senders, reply in _by_sender(question, replies):
             try:
                 if reply.has_error():
-                    code, reason = reply.error.code, reply.error.reason or ""
+                    code, reason = reply.error.code, explained_by_version(reply.error.reason or "")
                     raise ERROR_CODES.get(code, RunError)(FLOWERS_REASONS.get(code, reason))
                 self.bytes_received += _size(reply.content) * len(senders)
                 accepted.append((senders, read(senders, reply.content)))
@@ -184,8 +185,12 @@ class Federation:
         return {node.node_id: node.last_activated_at for node in nodes}
 
     def _restarted(self, before: Mapping[int, str]) -> set[int]:
-        """A restart loses the instruction, and Flower says so only while the site is offline."""
-        return {node for node, since in self._connections().items() if before.get(node) != since}
+        """A restart loses the instruction, and Flower says so only while the site is offline.
+
+        Nor does it say that a site has gone, once the upload of its reply has begun.
+        """
+        now = self._connections()
+        return {node for node in {*before, *now} if before.get(node) != now.get(node)}
 
     def _drop(
         self, question: Question, missing: dict[Member, FedshiftError], required: bool
