@@ -21,6 +21,7 @@ from fedshift.aggregation.census import Census
 from fedshift.aggregation.sums import prefixed
 from fedshift.data.description import Disclosure
 from fedshift.data.schema import Schema
+from fedshift.data.tables.options import Reading
 from fedshift.errors import DivergedError, FedshiftError, InputError, RunError
 from fedshift.runs.card import ModelCard
 from fedshift.runs.records import Alone, NodeResult
@@ -104,6 +105,7 @@ class FinishRequest(Request):
         return ModelCard(
             **dict(self.rule),
             **settings.model_dump(include={"model", "seed", "label", "id", "site", "time"}),
+            reading=Reading.of(settings),
             data_schema=schema,
             trained_prior=self.trained_prior,
             needs_site=bool(private),
@@ -113,7 +115,7 @@ class FinishRequest(Request):
 
 class Outcome(Body):
     result: NodeResult
-    cautions: list[Caution] = Field(max_length=2)
+    cautions: list[Caution] = Field(max_length=16)
     real: bool = False  # as `Site.real`
     alone: Alone | None = None
 

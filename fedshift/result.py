@@ -112,7 +112,9 @@ class Result(Summary):
         else:
             source = Converter([card.id, card.site, dates]).rows(rows, "rows", "rows")
         # No id is needed, and so none is missed: the DataFrame's index tells the rows apart.
-        new = read_new_rows(source, card.data_schema, None, card.site, dates)
+        new = read_new_rows(
+            source, card.data_schema, None, card.site, dates, card.label, card.reading
+        )
         with plugins.handing(self._run.code):
             plugins.check_handed(card, ("model", "estimator"), plugins.LOAD)
             found = predict_groups(run, card, new, None if site is None else str(site), every)

@@ -126,7 +126,8 @@ def test_a_bad_file_is_named(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("t.xlsx", "Save it as CSV"), ("t.parquet", "cut off, damaged")]
+    ("name", "message"),
+    [("t.json", "Save it as CSV"), *((f"t.{s}", "cut off") for s in ("parquet", "xlsx", "csv.gz"))],
 )
 def test_other_formats_are_named(tmp_path, name, message):
     with pytest.raises(InputError, match=message):

@@ -15,11 +15,13 @@ from fedshift.aggregation.census import census_sums
 from fedshift.data import sources
 from fedshift.data.description import describe
 from fedshift.data.sites import Site
+from fedshift.data.tables.options import Reading
 from fedshift.errors import FedshiftError, InputError, RunError, explained
 from fedshift.protocol import Introduction, Plan
 from fedshift.runs.store import FolderStore
 from fedshift.settings import Settings
 from fedshift.support.files import file_stem
+from fedshift_client.inspection import telling
 from fedshift_client.node import Node
 from fedshift_client.terms import Terms
 from fedshift_client.unchanged import check_class_counts, note_class_counts
@@ -52,7 +54,7 @@ def build_app(locate: Locate) -> ClientApp:
 
 def join(node: Node, content: RecordDict) -> RecordDict:
     site, size = Site(node.name, node.part().training, node.site.test), len(node.peers) or None
-    disclosure, sums = describe(site, late=node.plan.data_schema is not None)
+    disclosure, sums = describe(site, node.plan.data_schema is not None, telling(node))
     introduction = Introduction(name=node.name, disclosure=disclosure, federation_size=size)
     return RecordDict({**protocol.body_content(introduction), **protocol.sums_content(sums)})
 
@@ -67,10 +69,12 @@ def locate_by_config(context: Context, plan: Plan) -> Node:
     config = context.node_config
     if _is_real_site(context):
         table = {k: str(config.get(k, "")) or None for k in ("label", "id", "time", "test_from")}
-        site = sources.load_site(Path(str(config["data"])), str(config["name"]), **table)
+        reading = Reading.model_validate_json(str(config.get("reading", "{}")))
+        folder = Path(str(config["data"]))
+        site = sources.load_site(folder, str(config["name"]), **table, reading=reading)
         store = FolderStore(_run_folder(context, plan))
         device, threads = str(config.get("device", "auto")), int(config.get("threads", 1))
-        own = {**table, **OWN_PATHS, "device": device, "threads": threads}
+        own = {**table, **dict(reading), **OWN_PATHS, "device": device, "threads": threads}
         return Node(site, plan, store, own_settings=own)
     if "partition-id" not in config or plan.out is None:
         raise InputError("This node has no data. Start it with `fedshift client start`.")

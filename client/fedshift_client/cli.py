@@ -5,9 +5,12 @@ from pathlib import Path
 
 import click
 
+from fedshift.cli.options import given_values, settings_options
+from fedshift.data.tables.options import Reading
 from fedshift.deployment.bundle import Bundle
 from fedshift.deployment.processes import confine_flower, exclusive, interrupt_on_signals
-from fedshift.support.files import file_stem
+from fedshift.settings import Settings, validated
+from fedshift.support.files import file_stem, printable
 
 
 @click.group()
@@ -31,6 +34,7 @@ def client() -> None:
     help="With --time and one table: test on the rows from this time on, or after this share, as "
     "in 60%.",
 )
+@settings_options(without=Settings.model_fields.keys() - Reading.model_fields, config=False)
 @click.option(
     "--dir",
     "path",
@@ -73,6 +77,7 @@ def start(
     threads: int,
     allow: tuple[str, ...],
     pins: tuple[str, ...],
+    **flags: object,
 ) -> None:
     """Check the data, join with BUNDLE, and take part in every run until Ctrl-C."""
     interrupt_on_signals()
@@ -90,7 +95,8 @@ def start(
         terms = Terms(allow=frozenset(allow), pins=frozenset(map(parse_fingerprint, pins)))
         connection = Connection(bundle_path, bundle, click.echo)
         table = {"label": label, "id": id_column, "time": time, "test_from": test_from}
-        _check(data, bundle.name, table, device)
+        reading = Reading.of(validated(Settings, given_values(None, flags)))
+        _check(data, bundle.name, table, reading, device)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with exclusive(work / "lock", f"Another site is using {folder}. Choose another --dir."):
             click.echo(f"Each run's predictions and models will be in {folder}")
@@ -98,6 +104,7 @@ def start(
                 "name": bundle.name,
                 "data": str(data.absolute()),
                 **{name: value or "" for name, value in table.items()},
+                "reading": reading.model_dump_json(),
                 "folder": str(folder),
                 "device": device,
                 "threads": threads,
@@ -107,11 +114,16 @@ def start(
     click.echo("This site has left the federation.")
 
 
-def _check(data: Path, name: str, table: dict[str, str | None], device: str) -> None:
+def _check(
+    data: Path, name: str, table: dict[str, str | None], reading: Reading, device: str
+) -> None:
     """Find now what would otherwise fail in the middle of everyone's run."""
+    from fedshift.data.findings import in_files
     from fedshift.data.sources import load_site
 
-    site = load_site(data, name, **table)
+    site = load_site(data, name, **table, reading=reading)
+    for finding in in_files(site.train, site.test):
+        click.echo(f"Warning: {printable(str(finding))}", err=True)
     if device == "cuda":
         from fedshift.models.flat import choose_device
 

@@ -1,5 +1,6 @@
 """Scoring the shared model on a node's test rows and, after the last round, adapting it."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from fedshift.support.arrays import Features, Floats, Ints, Weights
 from fedshift_client.adaptation import olsa_arrays
 from fedshift_client.alone import answer_alone
 from fedshift_client.estimation import histograms, history, true_prior
+from fedshift_client.inspection import data_cautions
 from fedshift_client.node import Node
 from fedshift_client.training import check_loss, own_model
 
@@ -76,7 +78,13 @@ def finish(node: Node, content: RecordDict) -> RecordDict:
     result = NodeResult(
         node=node.name, train_rows=len(site.train), test_rows=len(site.test), **figures
     )
-    cautions = prediction.cautions if prediction else []
+    if not node.peers:
+        for caution in data_cautions(node, in_full=True):
+            logging.getLogger("flwr").warning("%s: %s", caution.code, caution.message)
+    cautions = [
+        *data_cautions(node, bool(node.peers)),
+        *(prediction.cautions if prediction else []),
+    ]
     outputs = [plain] if adapted is None else [plain, adapted]
     sums, alone = _for_the_report(node, request, features, outputs)
     outcome = Outcome(result=result, cautions=cautions, real=site.real, alone=alone)

@@ -8,7 +8,7 @@ from typing import get_args
 import click
 
 from fedshift.errors import InputError
-from fedshift.settings import ESTIMATORS, Calibration, known_estimator
+from fedshift.settings import ESTIMATORS, Calibration, known_encoding, known_estimator
 from fedshift.support.files import csv_text, write_atomically
 
 # The other two describe how a federation trains its predictor, or need the true labels.
@@ -32,6 +32,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     default="bcts",
     help="Fitted on the source rows.",
 )
+@click.option("--encoding", help="The encoding of CSV files, such as cp1250, if not found.")
 @click.option("--out", type=FILE, help="Write the corrected probabilities to this CSV file.")
 @click.option("--overwrite", is_flag=True, help="Replace the file in --out.")
 def estimate(
@@ -41,6 +42,7 @@ def estimate(
     id_column: str | None,
     estimator: str,
     calibration: Calibration,
+    encoding: str | None,
     out: Path | None,
     overwrite: bool,
 ) -> None:
@@ -61,7 +63,7 @@ def estimate(
         raise InputError(f"--out is written as CSV, so end its name in .csv, unlike {out}.")
     if out and out.exists() and not overwrite:
         raise InputError(f"{out} exists. Choose another --out, or add --overwrite.")
-    scores = read_scores(target, source, label, id_column)
+    scores = read_scores(target, source, label, id_column, encoding and known_encoding(encoding))
     with warnings.catch_warnings(record=True, action="always") as caught:
         result = estimate_prior(
             scores.target_probs,

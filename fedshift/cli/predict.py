@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fedshift.errors import InputError
+from fedshift.settings import known_encoding
 from fedshift.support.files import csv_text, write_atomically
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     show_default=True,
     help="Where the model runs.",
 )
+@click.option("--encoding", help="The encoding of FILE, such as cp1250.  [default: the run's]")
 @click.option("--overwrite", is_flag=True, help="Replace the files in --out and --plot.")
 def predict(
     run: Path,
@@ -50,6 +52,7 @@ def predict(
     time: str | None,
     plot: Path | None,
     device: str,
+    encoding: str | None,
     overwrite: bool,
 ) -> None:
     """Print each class's share of the rows in FILE, with a 95% interval, as CSV.
@@ -79,7 +82,10 @@ def predict(
 
     card = read_card(run)
     classes, dates = card.data_schema.classes, date_column(card, every, time)
-    new = read_new_rows(file, card.data_schema, card.id, card.site, dates)
+    reading = card.reading
+    if encoding:
+        reading = reading.model_copy(update={"encoding": known_encoding(encoding)})
+    new = read_new_rows(file, card.data_schema, card.id, card.site, dates, card.label, reading)
     result = predict_groups(run, card, new, site, every, device)
     for warning in result.warnings:
         click.echo(f"Warning: {warning}", err=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from fedshift.data.classes import check_classes
+from fedshift.data.classes import check_classes, class_positions, meaning, one_spelling, told_apart
 from fedshift.data.description import Disclosure, by_name, describe
 from fedshift.data.limits import MOST_INPUTS
 from fedshift.data.moments import pooled, scale_of
@@ -20,7 +20,7 @@ from fedshift.data.tables.encoding import (
 )
 from fedshift.errors import InputError
 from fedshift.support.arrays import Sums
-from fedshift.support.spelling import commonest_spellings, key, listed, natural_order, shown
+from fedshift.support.spelling import key, listed, natural_order, shown
 
 Disclosures = Mapping[str, Disclosure]  # by the site's name
 
@@ -47,15 +47,15 @@ def schema_of(site: Site) -> Schema:
 def check_fits(site: Disclosure, schema: Schema) -> None:
     """Refuse a site that joins late with data that the agreed schema cannot encode."""
     _check_form(site, schema, "This site", site.file)
-    known = set(map(key, schema.classes))
-    if new := [name for name in site.classes if key(name) not in known]:
+    positions = zip(site.classes, class_positions(site.classes, schema.classes), strict=True)
+    if new := [name for name, position in positions if position == len(schema.classes)]:
         raise InputError(
             f"This site has the classes {listed(new)}, which the run lacks. Start a new run."
         )
 
 
 def notes(disclosures: Disclosures, total: Sums, schema: Schema) -> list[str]:
-    """Warnings about what the federation leaves out. They quote no cell."""
+    """Warnings about what the federation leaves out. They quote only what sites disclosed."""
     used = {key(column.name) for column in schema.columns}
     left_out: dict[str, list[str]] = {}
     forms = _forms_by_column(_with_labels(disclosures))
@@ -70,15 +70,34 @@ def notes(disclosures: Disclosures, total: Sums, schema: Schema) -> list[str]:
         for reason, names in left_out.items()
     ]
     found += [note for name, told in forms.items() if name in used for note in mismatches(told)]
+    found += _without_a_shared_class(_with_labels(disclosures))
     sites = dict(sorted(disclosures.items()))
     if lacking := [name for name, site in sites.items() if site.has_unlabelled_rows]:
         found.append(f"Training rows without a label are left out, at {listed(lacking, 3)}.")
     if guessed := [name for name, site in sites.items() if site.windows_encoding]:
         found.append(
             f"The tables of {listed(guessed, 3)} are not UTF-8, and were read as Windows-1252. "
-            "If names look wrong, save them as CSV in UTF-8."
+            "If names look wrong, name their encoding with --encoding."
         )
     return found
+
+
+def _without_a_shared_class(sites: Disclosures) -> list[str]:
+    """Sites that no chain of shared classes links may just spell them differently."""
+    groups: list[set[str]] = []
+    for classes in dict.fromkeys(site.classes for site in sites.values()):
+        own = set(map(meaning, classes))
+        linked = own.union(*(group for group in groups if group & own))
+        groups = [group for group in groups if not group & own] + [linked]
+    if len(groups) < 2:
+        return []
+    members = [[n for n, s in sites.items() if meaning(s.classes[0]) in each] for each in groups]
+    few, *_, most = sorted(members, key=len)
+    return [
+        f"Some sites share no class: those of {listed(few, 3)} are "
+        f"{listed(sites[few[0]].classes, 4)}, and those of {listed(most, 3)} are "
+        f"{listed(sites[most[0]].classes, 4)}. If they mean the same, spell them alike."
+    ]
 
 
 def _with_labels(disclosures: Disclosures) -> Disclosures:
@@ -111,10 +130,11 @@ def _agree(sites: Disclosures, total: Sums) -> Schema:
 def _agree_on_classes(sites: Collection[Disclosure], total: Sums) -> tuple[str, ...]:
     """In the sites' own order if they all have the same, and otherwise in natural order."""
     spelled = {name: int(total[f"class/{name}"]) for site in sites for name in site.classes}
-    names = commonest_spellings(spelled.items())
+    apart = {each for classes in {site.classes for site in sites} for each in told_apart(classes)}
+    names = one_spelling(spelled, apart)
     counts = dict.fromkeys(names.values(), 0)
     for spelling, count in spelled.items():
-        counts[names[key(spelling)]] += count
+        counts[names[spelling]] += count
     check_classes(counts, "The sites' training data")
     if len({site.classes for site in sites}) == 1:
         return tuple(counts)

@@ -1,7 +1,8 @@
 """From labels as they were typed to classes, and the labels that cannot be classes."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from fedshift.support.arrays import Ints
 from fedshift.support.spelling import commonest_spellings, key, natural_order, shown, tidy
 
 FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
+WHOLE_NUMBER = re.compile(r"\+?(-?)0*(\d+)([.,]0+)?(e\+?0+)?")  # 01, 1.000, and NumPy's 1.0e+00
+TRUTHS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
+# What a division by zero or a broken formula leaves in a cell.
+FAILED = re.compile(r"[-+]?(inf|infinity|∞)|#(div/0!|value!|ref!|name\?|num!|null!)|-nan")
+FEWEST_ROWS_OF_SUCH_A_CLASS = 5  # among words, where inf may stand for infection
 CONTINUOUS = (
     "fedshift predicts classes: group the values into a few or, if they are classes, put a letter "
     "in front of each."
@@ -28,10 +34,59 @@ def merge_spellings(spellings: Sequence[str], codes: Ints) -> tuple[Ints, tuple[
     return np.array([*recode, UNLABELLED])[codes], names
 
 
+def meaning(name: str) -> str:
+    """The same for 1, 1.000, 01, true and yes, which exports give for one class."""
+    number = WHOLE_NUMBER.fullmatch(folded := key(name))
+    return number[1] + number[2] if number else TRUTHS.get(folded, folded)
+
+
+def class_positions(names: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """Each name's class, by its spelling or else its meaning. One past the end for none."""
+    if tuple(names) == tuple(classes):
+        return list(range(len(names)))
+    spelt = {key(name): position for position, name in enumerate(classes)}
+    meanings = list(map(meaning, classes))
+    once = {each for each, count in Counter(meanings).items() if count == 1}
+    meant = {each: position for position, each in enumerate(meanings) if each in once}
+    return [spelt.get(key(name), meant.get(meaning(name), len(classes))) for name in names]
+
+
+def one_spelling(counts: Mapping[str, int], apart: Collection[str] = ()) -> dict[str, str]:
+    """From each name to that of its class. Names of one meaning are one class, unless `apart`.
+
+    Classes keep to one style, that of most rows: False and True, not False and 1.
+    """
+    spelt = commonest_spellings(counts.items())
+    styles: Counter[str] = Counter()
+    for name, count in counts.items():
+        styles[_style(name)] += count
+    chosen: dict[str, str] = {}
+    for name in sorted(spelt.values(), key=lambda n: (-styles[_style(n)], len(n), n)):
+        chosen.setdefault(meaning(name), name)
+    return {n: spelt[key(n)] if meaning(n) in apart else chosen[meaning(n)] for n in counts}
+
+
+def told_apart(classes: Collection[str]) -> set[str]:
+    """The meanings that one file has in two spellings, as the codes 1 and 01."""
+    numbers = {key(name) for name in classes if key(name).isdecimal()}
+    return {each for each, count in Counter(map(meaning, numbers)).items() if count > 1}
+
+
+def _style(name: str) -> str:
+    return {"true": "false", "yes": "no"}.get(key(name), key(name) if key(name) in TRUTHS else "")
+
+
 def read_classes(
-    spellings: Sequence[str], codes: Ints, source: str, place: Callable[[int], str]
+    spellings: Sequence[str],
+    codes: Ints,
+    source: str,
+    place: Callable[[int], str],
+    kept: Collection[str] = (),
 ) -> tuple[Ints, tuple[str, ...]]:
-    """The labels and classes of one file. `source` and `place(row)` are for messages."""
+    """The labels and classes of one file. `source` and `place(row)` are for messages.
+
+    `kept` has the keys of labels that are classes, whatever they look like.
+    """
 
     def example(position: int) -> str:
         return f"{shown(spellings[position])} in {place(int((codes == position).argmax()))}"
@@ -52,7 +107,17 @@ def read_classes(
                 f"{source} has a class name of over {MOST_NAME_LENGTH} characters: "
                 f"{example(position)}. Shorten it."
             )
-    labels, classes = merge_spellings(spellings, codes)
+    counts = np.bincount(codes[codes != UNLABELLED], minlength=len(spellings)).tolist()
+    failed = [at for at, name in enumerate(spellings) if FAILED.fullmatch(key(name))]
+    if failed := [at for at in failed if key(spellings[at]) not in kept]:
+        words = any(meaning(n)[:1].isalpha() for n in spellings if not FAILED.fullmatch(key(n)))
+        if not words or min(counts[at] for at in failed) < FEWEST_ROWS_OF_SUCH_A_CLASS:
+            raise InputError(
+                f"{source} has {example(failed[0])}, which looks like a failed calculation, not a "
+                "class. Correct it or, if a table has such a class, name it with --keep-label."
+            )
+    names = one_spelling(dict(zip(spellings, counts, strict=True)), told_apart(spellings))
+    labels, classes = merge_spellings([names[spelling] for spelling in spellings], codes)
     if len(classes) > MOST_CLASSES:
         raise _too_many(source, len(classes))
     if mostly_distinct and len(classes) > 50:
@@ -63,14 +128,20 @@ def read_classes(
     return labels, classes
 
 
-def check_classes(counts: Mapping[str, int], source: str) -> None:
+def check_classes(counts: Mapping[str, int], source: str, blanks: Collection[str] = ()) -> None:
     """Refuse a whole federation's labels, counted by class, if they make no classification."""
     held = {name: count for name, count in counts.items() if count}
     if len(counts) > MOST_CLASSES:
         raise _too_many(source, len(counts))
     if len(held) < 2:
         found = f"a single class, {shown(next(iter(held)))}" if held else "no labels"
-        raise InputError(f"{source} holds {found}. Classification needs at least two classes.")
+        cure = "".join(
+            f" {shown(name)} counts as a blank: if it is a class, add --keep-label {name}."
+            for name in sorted(blanks)[:1]
+        )
+        raise InputError(
+            f"{source} holds {found}. Classification needs at least two classes.{cure}"
+        )
     if len(held) > 20 and min(held.values()) < 5 and all(map(str.isdecimal, held)):
         low, high = min(map(int, held)), max(map(int, held))
         # Classes that are numbered start at 0 or 1, and leave few gaps.

@@ -20,12 +20,20 @@ from fedshift.data.limits import (
 from fedshift.data.moments import LARGEST, MOMENT_SUMS, moment_sums, possible
 from fedshift.data.sites import Site
 from fedshift.data.tables.columns import FeatureTable
-from fedshift.data.tables.encoding import COLUMN_SUMS, ColumnForm, Name, fit_forms, summarise
+from fedshift.data.tables.encoding import (
+    COLUMN_SUMS,
+    ColumnForm,
+    Name,
+    Telling,
+    fit_forms,
+    summarise,
+)
 from fedshift.support.arrays import Floats, Ints, Sums, Weights
 from fedshift.support.spelling import counts_digest, key
 
 VALUES_AT_A_TIME = 2**20
 MOST_ROWS = 10**12
+SPARING = Telling()
 
 Value = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
 
@@ -60,7 +68,7 @@ class Disclosure(BaseModel):
         return self
 
 
-def describe(site: Site, late: bool = False) -> tuple[Disclosure, Sums]:
+def describe(site: Site, late: bool = False, telling: Telling = SPARING) -> tuple[Disclosure, Sums]:
     """The sums follow the order of the disclosed names: Flower sends each array on its own.
 
     `late` is once the schema stands. Then there are no sums, and only classes with rows are named.
@@ -69,11 +77,14 @@ def describe(site: Site, late: bool = False) -> tuple[Disclosure, Sums]:
     rows = site.train if labelled else site.test
     counts = np.bincount(site.train.labels, minlength=len(rows.classes))
     by_class = dict(zip(rows.classes, counts.tolist(), strict=True)) if labelled else {}
+    if telling.classes is not None:
+        by_class = {name: count for name, count in by_class.items() if name in telling.classes}
+        counts = np.array(list(by_class.values()))
     form: dict[str, Any]
     if isinstance(pool := rows.pool, FeatureTable):
         form = {"file": PurePath(pool.path).name, "windows_encoding": pool.windows_encoding}
         if labelled:
-            told = [summarise(column, rows.picked) for column in pool.columns.values()]
+            told = [summarise(column, rows.picked, telling) for column in pool.columns.values()]
             form["columns"] = [column for column, _ in told]
             sums["columns"] = np.array([part for _, part in told])
         else:

@@ -1,5 +1,6 @@
 """A site's folder: its training and test rows, in whichever format they come."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,10 +9,13 @@ import numpy as np
 from fedshift.data.memory import InMemory, Source
 from fedshift.data.npz import holds_training_rows, read_npz
 from fedshift.data.sites import Rows
+from fedshift.data.tables.options import AS_GUESSED, Reading
 from fedshift.errors import InputError
 from fedshift.support.spelling import is_hidden, listed, shown
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
+# These count only where there is none of the above, of which they may be the original.
+OTHER_TABLES = re.compile(r"\.(xls[xm]?|ods|(csv|tsv|txt)\.(gz|bz2|xz|zip))$", re.IGNORECASE)
 
 
 def entries(folder: Source) -> Sequence[Source]:
@@ -30,10 +34,19 @@ def find_part(folder: Source, part: str) -> Source | None:
         for entry in entries(folder)
         if entry.stem.lower() == part
         and (entry.is_dir() or entry.suffix.lower() in (*TABLE_SUFFIXES, ".npz"))
-    ]
+    ] or [table for table in _other_tables(folder) if bare_name(table).lower() == part]
     if len(found) > 1:
         raise InputError(f"{folder} has {listed(entry.name for entry in found)}. Keep only one.")
     return found[0] if found else None
+
+
+def bare_name(path: Source) -> str:
+    """visits, of visits.csv and of visits.csv.gz."""
+    return OTHER_TABLES.sub("", path.name) if OTHER_TABLES.search(path.name) else path.stem
+
+
+def _other_tables(folder: Source) -> list[Source]:
+    return [e for e in entries(folder) if OTHER_TABLES.search(e.name) and e.is_file()]
 
 
 def form_of(path: Source) -> str:
@@ -48,12 +61,18 @@ def lone_table(folder: Source) -> Source | None:
         return train if form_of(train) == "table" else None
     tables = [e for e in entries(folder) if e.suffix.lower() in TABLE_SUFFIXES and e.is_file()]
     # A README.txt may lie beside it.
-    tables = [table for table in tables if table.suffix.lower() != ".txt"] or tables
+    plain = [table for table in tables if table.suffix.lower() != ".txt"]
+    data = [table for table in tables if not table.stem.lower().startswith("readme")]
+    tables = plain or data or _other_tables(folder) or tables
     return tables[0] if len(tables) == 1 else None
 
 
 def read_folder(
-    folder: Source, label: str | None, id: str | None, time: str | None = None
+    folder: Source,
+    label: str | None,
+    id: str | None,
+    time: str | None = None,
+    reading: Reading = AS_GUESSED,
 ) -> tuple[Rows, Rows]:
     """The training and test rows. Training rows may lack a label, and there may be none."""
     train, test = find_part(folder, "train"), find_part(folder, "test")
@@ -72,7 +91,7 @@ def read_folder(
     if form_of(test) != "table":
         refuse_time(time, folder)
     if train is None:
-        return _without_training_rows(folder, test, label, id, time)
+        return _without_training_rows(folder, test, label, id, time, reading)
     if form_of(train) != form_of(test):
         raise InputError(f"{train} and {test} hold different kinds of data. Use one kind.")
     if form_of(train) == "arrays":
@@ -85,7 +104,7 @@ def read_folder(
         return rows, read_images(test, _shape(rows))
     from fedshift.data.tables.loading import read_train_and_test
 
-    return read_train_and_test(train, test, label, id, time)
+    return read_train_and_test(train, test, label, id, time, reading)
 
 
 def refuse_time(time: str | None, data: Source | str) -> None:
@@ -94,7 +113,12 @@ def refuse_time(time: str | None, data: Source | str) -> None:
 
 
 def _without_training_rows(
-    folder: Source, test: Source, label: str | None, id: str | None, time: str | None
+    folder: Source,
+    test: Source,
+    label: str | None,
+    id: str | None,
+    time: str | None,
+    reading: Reading,
 ) -> tuple[Rows, Rows]:
     # Labelled rows under a name such as training.csv must not go unnoticed.
     for entry in entries(folder):
@@ -114,7 +138,7 @@ def _without_training_rows(
     else:
         from fedshift.data.tables.loading import read_test_only
 
-        rows = read_test_only(test, label, id, time)
+        rows = read_test_only(test, label, id, time, reading)
     return rows.nothing(), rows
 
 

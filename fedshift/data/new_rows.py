@@ -2,22 +2,33 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from fedshift.data.classes import class_positions
+from fedshift.data.findings import in_new_rows
 from fedshift.data.folders import form_of
 from fedshift.data.memory import InMemory, Source
 from fedshift.data.npz import read_npz
 from fedshift.data.schema import Schema
 from fedshift.data.sites import Rows
-from fedshift.data.tables.columns import NO_WORD, FeatureTable
-from fedshift.data.tables.encoding import category_positions
+from fedshift.data.tables.options import AS_GUESSED, Reading
 from fedshift.errors import InputError
 from fedshift.support.arrays import Ints
 from fedshift.support.spelling import shown
 
-# Rare categories are never part of a run, so a few unknown ones are no news.
-UNKNOWN_SHARE_WORTH_A_WARNING = 0.1
+if TYPE_CHECKING:
+    from fedshift.data.tables.reading import RawTable
+
+
+class Named(NamedTuple):
+    """What the run's settings said about its tables."""
+
+    id: str | None
+    site: str | None
+    label: str | None
+    reading: Reading
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,13 @@ class NewRows:
 
 
 def read_new_rows(
-    path: Source, schema: Schema, id: str | None, site: str | None = None, dates: str | None = None
+    path: Source,
+    schema: Schema,
+    id: str | None,
+    site: str | None = None,
+    dates: str | None = None,
+    label: str | None = None,
+    reading: Reading = AS_GUESSED,
 ) -> NewRows:
     """The rows in a table, an .npz file or a folder of images.
 
@@ -38,7 +55,7 @@ def read_new_rows(
         raise InputError(f"There is no file or folder called {path}.")
     form = form_of(path)
     if schema.columns and form == "table":
-        return _read_table(path, schema, id, site, dates)
+        return _read_table(path, schema, Named(id, site, label, reading), dates)
     if not schema.columns and form == "arrays":
         return NewRows(read_npz(path, "test", alone=True))
     if len(schema.shape) == 3 and form == "images":
@@ -56,28 +73,35 @@ def read_new_rows(
     )
 
 
-def _read_table(
-    path: Source, schema: Schema, id: str | None, site: str | None, dates: str | None
-) -> NewRows:
+def _read_table(path: Source, schema: Schema, names: Named, dates: str | None) -> NewRows:
     from fedshift.data.tables.loading import other_rows, rows_of_sites
-    from fedshift.data.tables.reading import read_table
     from fedshift.data.tables.times import dates_of
 
-    raw, warnings = read_table(path), []
+    raw, warnings, id, site = _raw_table(path, schema, names), [], names.id, names.site
     if id is not None and raw.find(id) is None:
         warnings.append(f"{path} has no column {shown(id)}, so its rows are numbered from 1.")
         id = None
-    rows = other_rows(raw, {column.name: column.kind for column in schema.columns}, None, id)
-    assert isinstance(rows.pool, FeatureTable)
-    for encoding in (column for column in schema.columns if column.categories):
-        column, picked = rows.pool.column(encoding.name), rows.picked
-        filled = (column.codes_at(picked) != NO_WORD) | ~np.isnan(column.numbers_at(picked))
-        unknown = filled & (category_positions(column, picked, encoding.categories) < 0)
-        if unknown.mean() >= UNKNOWN_SHARE_WORTH_A_WARNING:
-            warnings.append(
-                f"In column {shown(column.name)}, {unknown.mean():.0%} of the rows have a category "
-                f"that the run does not know, first at {raw.where(int(unknown.argmax()))}."
-            )
+    kinds = {column.name: column.kind for column in schema.columns}
+    rows = other_rows(raw, kinds, None, id, names.reading)
+    warnings += map(str, in_new_rows(rows, schema))
     if dates is not None:
         rows = replace(rows, pool_times=dates_of([raw], dates))
     return NewRows(rows, rows_of_sites(raw, site) if site and raw.find(site) else None, warnings)
+
+
+def _raw_table(path: Source, schema: Schema, names: Named) -> "RawTable":
+    from fedshift.data.tables.features import with_a_gap_at
+    from fedshift.data.tables.reading import read_table
+
+    wanted = [column.name for column in schema.columns]
+    raw = read_table(path, names.reading, wanted=wanted)
+    label = names.label or ""
+    if names.reading.header is not False or not raw.separator or label not in raw.header:
+        return raw
+    # Columns go by position, so it matters whether the labels are among them.
+    labels = raw.text(label)[:1000].drop_null().to_pylist()
+    known = np.array(class_positions(labels, schema.classes)) < len(schema.classes)
+    last = max(int(name) for name in (*wanted, names.id, names.site) if name and name.isdecimal())
+    if len(raw.header) < last or 2 * known.sum() < len(known):
+        return with_a_gap_at(raw, label)
+    return raw

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedshift.data.classes import class_positions
 from fedshift.data.npz import read_array
+from fedshift.data.tables.options import Reading
 from fedshift.data.tables.reading import RawTable, read_table
 from fedshift.errors import InputError
-from fedshift.shift.checks import checked_probs
+from fedshift.shift.checks import check_columns_match_labels, checked_probs
 from fedshift.support.arrays import Floats, Ints
 from fedshift.support.spelling import key, listed, shown, tidy
 
@@ -30,7 +32,13 @@ class Scores:
     target_ids: dict[str, list[str]]  # the id column, if there is one
 
 
-def read_scores(target: Path, source: Path, label: str | None, id_column: str | None) -> Scores:
+def read_scores(
+    target: Path,
+    source: Path,
+    label: str | None,
+    id_column: str | None,
+    encoding: str | None = None,
+) -> Scores:
     are_arrays = [path.suffix.lower() in NUMPY_SUFFIXES for path in (target, source)]
     if all(are_arrays):
         return _from_arrays(target, source, label)
@@ -39,7 +47,11 @@ def read_scores(target: Path, source: Path, label: str | None, id_column: str | 
             f"Only one of {target} and {source} names its columns, so they cannot be matched. "
             "Save both as tables, or both as NumPy files."
         )
-    return _from_tables(read_table(target), read_table(source), label or "label", id_column)
+    label, reading = label or "label", Reading(encoding=encoding)
+    labelled = read_table(source, reading, wanted=[label])
+    return _from_tables(
+        read_table(target, reading, wanted=labelled.header), labelled, label, id_column
+    )
 
 
 def _from_arrays(target: Path, source: Path, label: str | None) -> Scores:
@@ -77,6 +89,7 @@ def _from_tables(target: RawTable, source: RawTable, label: str, id_column: str 
             f"classes {listed(classes)}. Name each column of probabilities after its class."
         )
     source_probs = _read_probs(source, columns, "source")
+    check_columns_match_labels(source_probs, positions[codes], list(map(shown, classes)))
     target_probs = _read_probs(target, columns, "target")
     found = target.require(id_column) if id_column else target.find("id")
     ids = {found: target.typed(found).to_pylist()} if found else {}
@@ -136,7 +149,8 @@ def _two_classes(column: str, labels: Sequence[str]) -> list[str]:
 
 def _positions(labels: Sequence[str], classes: Sequence[str]) -> Ints:
     """Each label's class, or −1. Labels are column numbers only if none names a class."""
-    places = {key(name): place for place, name in enumerate(classes)}
-    if not any(key(label) in places for label in labels):
-        places = {str(place): place for place in range(len(classes))}
-    return np.array([places.get(key(label), -1) for label in labels])
+    places = np.array(class_positions(labels, classes))
+    if (places == len(classes)).all():
+        numbers = {str(place): place for place in range(len(classes))}
+        return np.array([numbers.get(key(label), -1) for label in labels])
+    return np.where(places == len(classes), -1, places)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedshift.data.classes import class_positions
 from fedshift.data.sites import UNLABELLED, Rows, Site
 from fedshift.errors import InputError
 from fedshift.settings import Settings
 from fedshift.support.arrays import Floats, Ints
 from fedshift.support.seeds import generator
-from fedshift.support.spelling import key, listed, shown
+from fedshift.support.spelling import listed, shown
 
 FEWEST_TEST_ROWS = 200
 MOST_TEST_ROWS = 1000
@@ -130,8 +131,8 @@ def largest_remainder(quotas: Floats, rng: np.random.Generator) -> Ints:
 
 def _by_class(rows: Rows, classes: Sequence[str]) -> list[Ints]:
     """A test file may have other classes than the training file, or spell them otherwise."""
-    labels, own = rows.labels, {key(name): label for label, name in enumerate(rows.classes)}
-    return [np.flatnonzero(labels == own.get(key(name), len(own))) for name in classes]
+    labels = np.array([*class_positions(rows.classes, classes), UNLABELLED])[rows.labels]
+    return [np.flatnonzero(labels == label) for label in range(len(classes))]
 
 
 def _dirichlet_counts(supply: Ints, nodes: int, alpha: float, rng: np.random.Generator) -> Ints:

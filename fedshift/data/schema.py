@@ -3,13 +3,13 @@
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from fedshift.data.classes import class_positions
 from fedshift.data.moments import FURTHEST, Scale
 from fedshift.data.sites import UNLABELLED, Rows
 from fedshift.data.tables.columns import FeatureTable
 from fedshift.data.tables.encoding import ColumnEncoding, encode_table
 from fedshift.errors import InputError
 from fedshift.support.arrays import Features, Ints
-from fedshift.support.spelling import key
 
 FIRST_INEXACT = 2**24  # in float32
 
@@ -55,14 +55,7 @@ def encode(rows: Rows, schema: Schema) -> Features:
 
 def encode_labels(rows: Rows, schema: Schema) -> Ints:
     """Positions in `schema.classes`: UNLABELLED for a blank, one past the end for another class."""
-    return np.array([*_class_positions(rows.classes, schema), UNLABELLED])[rows.labels]
-
-
-def _class_positions(names: tuple[str, ...], schema: Schema) -> list[int]:
-    if names == schema.classes:
-        return list(range(len(names)))
-    known = {key(name): position for position, name in enumerate(schema.classes)}
-    return [known.get(key(name), len(known)) for name in names]
+    return np.array([*class_positions(rows.classes, schema.classes), UNLABELLED])[rows.labels]
 
 
 def shape_in_words(shape: tuple[int, ...]) -> str:

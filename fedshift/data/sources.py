@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fedshift.data.classes import check_classes
 from fedshift.data.datasets import load_named
 from fedshift.data.folders import (
+    bare_name,
     entries,
     find_part,
     form_of,
@@ -39,6 +40,7 @@ from fedshift.data.splits import (
     without_test_only_classes,
 )
 from fedshift.data.tables.columns import FeatureTable, NoLabelColumn
+from fedshift.data.tables.options import AS_GUESSED, Reading
 from fedshift.errors import InputError
 from fedshift.settings import DATASETS, Settings, names_a_partitioner, suggestion, user_path
 from fedshift.support import plugins
@@ -52,6 +54,7 @@ def load_sites(settings: Settings) -> list[Site]:
         refuse_time(settings.time, settings.dataset)
         if settings.label or settings.id or settings.site:
             raise InputError("--label, --id and --site are for tables. Name one with --dataset.")
+        Reading.of(settings).check_columns((), settings.dataset)
         return _dealt(*load_named(settings.dataset, settings.data_dir), settings)
     path = _source(settings)
     if not settings.dataset or not path.exists():
@@ -76,7 +79,9 @@ def load_sites(settings: Settings) -> list[Site]:
     elif holds_sites(settings):
         sites = _sites_of_folder(path, settings, cut)
     else:
-        sites = _dealt_from_files(*read_folder(path, settings.label, settings.id), path, settings)
+        parts = read_folder(path, settings.label, settings.id, reading=Reading.of(settings))
+        sites = _dealt_from_files(*parts, path, settings)
+    _check_named_columns(sites, Reading.of(settings), path)
     if holds_sites(settings):
         sites = _ready(sites, path, settings)
     sites = [replace(site, wants_predictions=not settings.validation) for site in sites]
@@ -113,26 +118,40 @@ def load_site(
     id: str | None,
     time: str | None = None,
     test_from: str | None = None,
+    reading: Reading = AS_GUESSED,
 ) -> Site:
     """The site whose rows lie in `folder`."""
     cut = Cut.of(time, test_from)
     _check_cut_applies([folder], folder, test_from)
     try:
-        site = _site_of_folder(folder, name, label, id, time, cut)
+        site = _site_of_folder(folder, name, label, id, time, cut, reading)
     except NoLabelColumn as error:
         raise InputError(f"{error} A site without labels has only a test file.") from None
+    _check_named_columns([site], reading, folder)
     return replace(site, wants_predictions=True, real=True)
 
 
+def _check_named_columns(sites: Sequence[Site], reading: Reading, path: Source) -> None:
+    pools = {id(rows.pool): rows.pool for site in sites for rows in (site.train, site.test)}
+    tables = [pool for pool in pools.values() if isinstance(pool, FeatureTable)]
+    reading.check_columns(dict.fromkeys(name for table in tables for name in table.header), path)
+
+
 def _site_of_folder(
-    folder: Source, name: str, label: str | None, id: str | None, time: str | None, cut: Cut
+    folder: Source,
+    name: str,
+    label: str | None,
+    id: str | None,
+    time: str | None,
+    cut: Cut,
+    reading: Reading,
 ) -> Site:
     if time is None or (table := lone_table(folder)) is None:
-        train, test = read_folder(folder, label, id, time)
+        train, test = read_folder(folder, label, id, time, reading)
         return Site(name, labelled(train), test)
     from fedshift.data.tables.loading import read_one_table
 
-    rows, _, start = read_one_table(table, label, id, None, time, cut.start)
+    rows, _, start = read_one_table(table, label, id, None, time, cut.start, reading)
     return without_test_only_classes([by_time(name, rows, start, cut.share)])[0]
 
 
@@ -160,11 +179,13 @@ def _sites_of_folder(path: Source, settings: Settings, cut: Cut) -> list[Site]:
     sites, doubtful = [], {}
     for folder in folders:
         try:
-            sites.append(_site_of_folder(folder, folder.name, *columns, cut))
+            sites.append(_site_of_folder(folder, folder.name, *columns, cut, Reading.of(settings)))
         except NoLabelColumn as error:
             doubtful[folder] = error
     pools = [site.train.pool for site in sites if len(site.train)]
-    features = {name for pool in pools if isinstance(pool, FeatureTable) for name in pool.columns}
+    features = {
+        name for pool in pools if isinstance(pool, FeatureTable) for name in map(key, pool.header)
+    }
     for folder, doubt in doubtful.items():
         # A column that the other sites lack may hold the labels, under another name.
         if not doubt.features or doubt.features - features:
@@ -184,9 +205,8 @@ def _site_without_label_column(folder: Source, settings: Settings) -> Site:
 
     table = find_part(folder, "test") or lone_table(folder)
     assert table is not None
-    return without_labels(
-        folder.name, read_test_only(table, settings.label, settings.id, settings.time)
-    )
+    columns = settings.label, settings.id, settings.time
+    return without_labels(folder.name, read_test_only(table, *columns, Reading.of(settings)))
 
 
 def _with_images_like(site: Site, pool: NDArray[Any] | FeatureTable) -> Site:
@@ -202,12 +222,20 @@ def _sites_of_table(path: Source, settings: Settings, cut: Cut) -> list[Site]:
     from fedshift.data.tables.loading import read_one_table
 
     rows, positions, start = read_one_table(
-        path, settings.label, settings.id, settings.site, settings.time, cut.start
+        path,
+        settings.label,
+        settings.id,
+        settings.site,
+        settings.time,
+        cut.start,
+        Reading.of(settings),
     )
     _check_classes([rows], str(path), settings)
     if not holds_sites(settings):
         return _dealt(*labelled(rows).split(TEST_SHARE, settings.seed, "table"), settings)
-    own = {name: rows.subset(picked) for name, picked in positions.items()} or {path.stem: rows}
+    own = {name: rows.subset(picked) for name, picked in positions.items()} or {
+        bare_name(path): rows
+    }
     if settings.time is not None:
         return without_test_only_classes([by_time(*item, start, cut.share) for item in own.items()])
     return _split_at_random(own, path, settings.seed)
@@ -285,4 +313,6 @@ def _check_classes(parts: Sequence[Rows], files: str, settings: Settings) -> Non
         held = np.bincount(rows.labels[rows.labels != UNLABELLED], minlength=len(rows.classes))
         counts.update(dict(zip(map(key, rows.classes), held.tolist(), strict=True)))
     column = f"Column {shown(settings.label)} of" if settings.label else "The training data of"
-    check_classes(counts, f"{column} {files}")
+    tables = [rows.pool for rows in parts if isinstance(rows.pool, FeatureTable)]
+    blanks = {name for table in tables for name in table.blank_labels if name}
+    check_classes(counts, f"{column} {files}", blanks)

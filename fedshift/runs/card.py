@@ -3,6 +3,7 @@
 from safetensors.numpy import save
 
 from fedshift.data.schema import Schema
+from fedshift.data.tables.options import AS_GUESSED, Reading
 from fedshift.formats import Format
 from fedshift.runs.folder import MODEL, MODEL_CARD
 from fedshift.runs.store import Store
@@ -19,6 +20,7 @@ class ModelCard(Rule):
     id: str | None
     site: str | None = None
     time: str | None = None
+    reading: Reading = AS_GUESSED
     trained_prior: list[float]  # what the raw output refers to; calibrated output, to uniform
     needs_site: bool  # the shared model lacks the layers that stay at each site
     histograms: list[list[list[float]]] | None = None  # by class, column and bin, over all sites

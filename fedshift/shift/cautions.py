@@ -1,7 +1,7 @@
 """The warnings that say when an estimate cannot be trusted, and what to do."""
 
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -10,6 +10,13 @@ from fedshift.shift.backtest import Backtest
 from fedshift.shift.separation import WEAK, Separation
 
 MOST_SITES_SHOWN = 3
+LONGEST_MESSAGE = 2000
+
+# What a site finds in its own rows: see `data.findings`.
+DataCode = Literal[
+    "blank-labels", "unknown-labels", "unknown-categories", "extreme-values", "other-scale",
+    "small-scale", "guessed-columns", "empty-rows",
+]  # fmt: skip
 
 
 class Caution(BaseModel):
@@ -17,9 +24,9 @@ class Caution(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    code: Literal["weak-model", "not-label-shift", "no-gain"]
+    code: Literal["weak-model", "not-label-shift", "no-gain"] | DataCode
     site: str | None = None
-    message: str = Field(max_length=2000)
+    message: str = Field(max_length=LONGEST_MESSAGE)
 
     def at(self, site: str | None, period: str | None = None) -> "Caution":
         message = f"({period}) {self.message}" if period else self.message
@@ -64,6 +71,18 @@ def no_gain(backtest: Backtest) -> Caution:
         f"error was {backtest.last_mix_error:.3f}. So the prevalence {how}. To follow a "
         "change, improve the model, or label a sample of the new rows.",
     )
+
+
+def gathered(told: Mapping[str, Iterable[Caution]], simulated: bool) -> list[Caution]:
+    """The cautions of all sites. A simulated one may speak of a file that they share."""
+    found = [
+        caution if simulated and caution.code in get_args(DataCode) else caution.at(site)
+        for site, cautions in told.items()
+        for caution in cautions
+    ]
+    # One site in a larger unit makes all others look small.
+    culprit = any(caution.code == "other-scale" for caution in found)
+    return [caution for caution in found if not (culprit and caution.code == "small-scale")]
 
 
 def lines(cautions: Iterable[Caution]) -> Iterator[str]:

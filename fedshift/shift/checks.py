@@ -1,6 +1,6 @@
 """Checks on the probabilities and labels that a user hands in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from fedshift.support.arrays import Floats, Ints
 MAX_CLASSES = 5000
 # Ten probabilities that were saved with two decimals can be this far from summing to 1.
 ROUNDING = 0.05
+FALSE_ALARMS = 1e-3  # at most, for a classifier that is merely useless
 
 
 def checked_probs(
@@ -76,3 +77,36 @@ def checked_labels(values: ArrayLike, rows: int, classes: int) -> Ints:
             f"number of its class's column, from 0 to {classes - 1}."
         )
     return labels.astype(np.int64)
+
+
+def check_columns_match_labels(probs: Floats, labels: Ints, names: Sequence[str] = ()) -> None:
+    """Refuse probabilities that fit their labels far better with some columns exchanged."""
+    from scipy.optimize import linear_sum_assignment
+
+    held, counts = np.unique(labels, return_counts=True)
+    groups = np.split(np.argsort(labels, kind="stable"), np.cumsum(counts)[:-1])
+    means = np.array([probs[rows].mean(axis=0)[held] for rows in groups])
+    best, seen = linear_sum_assignment(means, maximize=True)[1], set[int]()
+    for start in np.flatnonzero(best != np.arange(len(held))).tolist():
+        if start in seen:
+            continue
+        cycle = [start]
+        while best[cycle[-1]] != start:
+            cycle.append(int(best[cycle[-1]]))
+        seen.update(cycle)
+        gain = variance = 0.0
+        for own in cycle:
+            lead = probs[:, held[best[own]]] - probs[:, held[own]]
+            gain += lead[groups[own]].mean()
+            variance += max(lead.var(), lead[groups[own]].var()) / counts[own]
+        # The best of so many possible cycles gains something by chance.
+        chance = 2 * np.log(1 / FALSE_ALARMS) + 2 * len(cycle) * np.log(len(held))
+        if gain > 1e-6 and gain**2 > chance * variance:
+            own = max(cycle, key=lambda at: means[at, best[at]] - means[at, at])
+            label, other = (names[held[at]] if names else held[at] for at in (own, best[own]))
+            raise InputError(
+                f"The source's probabilities contradict its labels: rows of class {label} get "
+                f"{means[own, own]:.2f} on average for it, and {means[own, best[own]]:.2f} for "
+                f"class {other}, whose column fits them better. Check the order and names of the "
+                "columns, in the source and the target, and what the labels stand for."
+            )

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from fedshift.errors import InputError
 from fedshift.settings import Calibration
 from fedshift.shift import cautions
-from fedshift.shift.checks import checked_labels, checked_probs
+from fedshift.shift.checks import check_columns_match_labels, checked_labels, checked_probs
 from fedshift.shift.estimators import Estimator, find_estimator
 from fedshift.shift.likelihood import prior_ratio
 from fedshift.shift.quantifier import Quantifier
@@ -70,6 +70,7 @@ def estimate_prior(
         )
     labels = checked_labels(source_labels, *source.shape)
     held = _held_classes(labels, source.shape[1])
+    check_columns_match_labels(source, labels)
     labels = np.cumsum(held)[labels] - 1
     frequencies = np.bincount(labels) / len(labels)
 

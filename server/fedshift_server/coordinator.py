@@ -17,7 +17,7 @@ from fedshift.runs.defaults import method_of, resolve
 from fedshift.runs.folder import CHECKPOINT, EVENTS, METRICS, SUMMARY, RunFolder
 from fedshift.runs.records import Event, NodeResults, RoundRecord, Summary
 from fedshift.runs.store import FolderStore
-from fedshift.shift.cautions import lines
+from fedshift.shift.cautions import gathered, lines
 from fedshift.shift.weights import shares
 from fedshift.tracking import tracked
 from fedshift_server import checks
@@ -175,7 +175,7 @@ class Coordinator:
         for member, outcome in outcomes.items():
             own = {"node": member.name, "estimated_mix": self.progress.test_priors.get(member.name)}
             nodes.append(outcome.result.model_copy(update=own))
-            cautions += [caution.at(member.name) for caution in outcome.cautions]
+        cautions += gathered({m.name: o.cautions for m, o in outcomes.items()}, self.simulated)
         for line in lines(cautions):
             self._tell(Event(kind="caution", text=line))
         self._update_progress()

@@ -1,14 +1,14 @@
 """A table's feature columns in memory, as NumPy arrays that any worker can hold."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedshift.errors import InputError
-from fedshift.support.arrays import Features, Ints
+from fedshift.support.arrays import Features, Floats, Ints
 from fedshift.support.spelling import key, shown
 
 Kind = Literal["numbers", "categories", "identifiers", "free text", "dates"]
@@ -32,11 +32,20 @@ class Column:
 
     name: str
     kind: Kind
-    numbers: Features | None = None  # NaN where a cell is no number
+    # NaN where a cell is no number. Only codes too long for float32 are kept as float64.
+    numbers: Features | Floats | None = None
     codes: NDArray[np.int16] | None = None  # positions in `words`, or NO_WORD
     words: tuple[str, ...] = ()  # as keys
 
+    @property
+    def holds_codes(self) -> bool:
+        """Whether it is categories that are all written as numbers."""
+        return self.kind == "categories" and set(self.words) <= {"", *NO_NUMBER}
+
     def numbers_at(self, rows: Ints) -> Features:
+        return self.exact_at(rows).astype(np.float32, copy=False)
+
+    def exact_at(self, rows: Ints) -> Features | Floats:
         if self.numbers is None:
             return np.full(len(rows), np.nan, np.float32)
         return self.numbers[rows]
@@ -57,6 +66,9 @@ class FeatureTable:
     columns: dict[str, Column]  # by the key of the name
     lines: Ints  # each row's number in the file
     windows_encoding: bool
+    header: tuple[str, ...] = ()  # all of the file's columns, used or not
+    blank_labels: Mapping[str, int] = field(default_factory=dict)  # rows, by how they say so
+    guesses: tuple[str, ...] = ()  # for the user to check; they quote no cell
 
     def column(self, name: str) -> Column:
         if key(name) not in self.columns:

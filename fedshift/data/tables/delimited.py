@@ -3,8 +3,9 @@
 import csv
 import io
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 
 import charset_normalizer
@@ -14,9 +15,13 @@ import pyarrow.csv
 
 from fedshift.data.limits import MOST_COLUMNS
 from fedshift.data.memory import Source
+from fedshift.data.tables.containers import BLOCK, Opener
+from fedshift.data.tables.headers import NO_HEADER, Sample, header_line, is_data
 from fedshift.data.tables.numbers import evident_mark, marks_that_fit
+from fedshift.data.tables.options import Reading
 from fedshift.errors import InputError
 from fedshift.support.arrays import Ints
+from fedshift.support.spelling import listed
 
 # The comma comes last, because it loses a tie: it is also a decimal mark.
 SEPARATORS = "\t;|,"
@@ -24,16 +29,15 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SAMPLE_ROWS = 200
 SAMPLE_CHARACTERS = 2**19
 
-Sample = dict[int, list[str]]  # the first rows that are not empty, by their number from 1
-
 
 @dataclass(frozen=True)
 class Dialect:
     encoding: str
     separator: str
-    header_line: int
+    header_line: int  # without a header, the line above the first row
     header: list[str]
     decimal_mark: str | None
+    mark_is_assumed: bool
 
 
 def check_width(path: Source, columns: int) -> None:
@@ -44,29 +48,49 @@ def check_width(path: Source, columns: int) -> None:
         )
 
 
-def find_dialect(path: Path) -> Dialect:
-    encoding, start = _start_of(path)
+def find_dialect(
+    path: Path, opener: Opener, reading: Reading, wanted: Sequence[str], label: str | None
+) -> Dialect:
+    """The header is expected to have the names in `wanted`."""
+    encoding = reading.encoding or _encoding_of(path, opener)
+    try:
+        with io.TextIOWrapper(opener(), encoding, newline="") as file:
+            start = file.read(SAMPLE_CHARACTERS).lstrip("\ufeff")
+    except UnicodeError:
+        raise _not_text(path, encoding) from None
+    if "\0" in start:
+        raise _not_text(path, reading.encoding or "a known encoding")
     samples = {separator: _sample(start, separator) for separator in SEPARATORS}
     separator = max(SEPARATORS, key=lambda s: _regularity(samples[s]))
     sample = samples[separator]
     if not sample:
         raise InputError(f"{path} is empty. It needs a header and rows below it.")
-    line = _header_line(sample)
-    header = sample[line]
+    if reading.header is False:
+        width = _commonest_width(list(sample.values()))[0]
+        line = next(number for number, row in sample.items() if len(row) == width) - 1
+        header = [str(position + 1) for position in range(width)]
+    else:
+        header = sample[line := header_line(sample, wanted)]
     check_width(path, len(header))
     body = [row for number, row in sample.items() if number > line]
+    if reading.header is None and label is not None and is_data(header, body, label):
+        raise InputError(
+            f"{path}, row {line} looks like data, not like a header: {listed(header)}. "
+            f"{NO_HEADER}. If that is its header, add --header."
+        )
     width = _commonest_width(body or [header])[0]
     # A separator may end the header alone, or every row but the header.
     if not any(header[width:]) and not any(any(row[len(header) :]) for row in body):
         header = (header + [""] * width)[:width]
-    cells = {cell for row in body for cell in row}
+    cells = {cell for row in body for cell in row if "." in cell or "," in cell}
+    mark = evident_mark(cells)
     # Without a sign of decimal commas, 1.234 is no thousand.
     hint_of_commas = separator == ";" or any("," in c and marks_that_fit(c) for c in cells)
-    mark = evident_mark(cells) or (None if hint_of_commas else ".")
-    return Dialect(encoding, separator, line, header, mark)
+    assumed = not (mark or hint_of_commas)
+    return Dialect(encoding, separator, line, header, "." if assumed else mark, assumed)
 
 
-def read_cells(path: Path, dialect: Dialect) -> tuple[list[pa.ChunkedArray], Ints]:
+def read_cells(path: Path, opener: Opener, dialect: Dialect) -> tuple[list[pa.ChunkedArray], Ints]:
     """The columns below the header as typed, and each row's number in the file."""
     names = [str(position) for position in range(len(dialect.header))]
     skipped: list[int] = []
@@ -80,25 +104,34 @@ def read_cells(path: Path, dialect: Dialect) -> tuple[list[pa.ChunkedArray], Int
         return "skip"
 
     try:
-        table = pyarrow.csv.read_csv(
-            path,
-            pyarrow.csv.ReadOptions(
-                column_names=names, encoding=dialect.encoding, use_threads=False, block_size=2**23
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=dialect.separator,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=skip_if_empty,
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-    except pa.ArrowInvalid:
+        with opener() as file:
+            table = pyarrow.csv.read_csv(
+                file,
+                pyarrow.csv.ReadOptions(
+                    column_names=names,
+                    encoding=dialect.encoding,
+                    use_threads=False,
+                    block_size=2**23,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=dialect.separator,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=skip_if_empty,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+    except UnicodeError:
+        raise _not_text(path, dialect.encoding) from None
+    except pa.ArrowInvalid as error:
+        if "invalid UTF8" in str(error):
+            raise _not_text(path, "UTF-8 throughout") from None
         cause = "a quotation mark is never closed, or a row is longer than 8 MB"
         if ragged:
+            usual = f"the header in row {dialect.header_line}" if dialect.header_line else "row 1"
             cause = (
-                f"row {ragged[0].number} has {ragged[0].actual_columns} cells, and the header in "
-                f"row {dialect.header_line} has {len(names)}. Correct or delete that row; a cell "
+                f"row {ragged[0].number} has {ragged[0].actual_columns} cells, and {usual} "
+                f"has {len(names)}. Correct or delete that row; a cell "
                 f"that holds {dialect.separator!r} needs quotation marks"
             )
         raise InputError(f"Cannot read {path}: {cause}.") from None
@@ -110,22 +143,31 @@ def read_cells(path: Path, dialect: Dialect) -> tuple[list[pa.ChunkedArray], Int
     return table.slice(first).columns, lines[first:]
 
 
-def _start_of(path: Path) -> tuple[str, str]:
-    """The file's encoding, and its first characters."""
+def _encoding_of(path: Path, opener: Opener) -> str:
+    """Judged by the first block that is not plain ASCII, since ASCII shows nothing."""
+    with opener() as file:
+        while (block := file.read(BLOCK)) and block.isascii():
+            pass
+        block += file.readline(BLOCK)
     # A table is no prose, so the library is to ask only whether the bytes decode.
     match = charset_normalizer.from_bytes(
-        path.read_bytes(),
+        block + b"\0" * (len(block) % 2),  # UTF-16 needs whole pairs
         steps=1,
         chunk_size=1,
         threshold=100,
         cp_isolation=ENCODINGS,
         preemptive_behaviour=False,
     ).best()
-    if match is None or "\0" in (start := str(match)[:SAMPLE_CHARACTERS]):
-        raise InputError(
-            f"{path} is not text in a known encoding, or has NUL bytes. Save it as CSV in UTF-8."
-        )
-    return match.encoding, start.lstrip("\ufeff")
+    if match is None:
+        raise _not_text(path, "a known encoding")
+    return match.encoding
+
+
+def _not_text(path: Path, encoding: str) -> InputError:
+    return InputError(
+        f"{path} is not text in {encoding}, or has NUL bytes. Name its encoding with --encoding, "
+        "or save it as CSV in UTF-8."
+    )
 
 
 def _sample(start: str, separator: str) -> Sample:
@@ -149,18 +191,3 @@ def _commonest_width(rows: list[list[str]]) -> tuple[int, int]:
 def _regularity(sample: Sample) -> int:
     """How many rows a separator cuts into the same number of cells."""
     return _commonest_width([row for row in sample.values() if len(row) > 1])[1]
-
-
-def _header_line(sample: Sample) -> int:
-    """The first row that is no title. A title fills few cells, or fewer than the words below it."""
-    filled = {number: sum(map(bool, row)) for number, row in sample.items()}
-    usual = float(np.median(list(filled.values())))
-    for line, below in pairwise(sample):
-        above_header = (
-            sample[line][0]
-            and filled[below] > filled[line]
-            and not any(map(marks_that_fit, sample[below]))
-        )
-        if 2 * filled[line] > usual and not above_header:
-            return line
-    return max(sample, key=filled.__getitem__)

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
@@ -24,9 +25,10 @@ from fedshift.data.moments import (
     scale_of,
 )
 from fedshift.data.tables.columns import NO_WORD, WITHHELD, Column, FeatureTable, Kind
+from fedshift.data.tables.extremes import extreme
 from fedshift.errors import InputError
 from fedshift.support.arrays import Features, Floats, Ints
-from fedshift.support.spelling import listed, natural_order, shown
+from fedshift.support.spelling import key, listed, natural_order, shown
 
 NUMBER = re.compile(r"-?\d{1,38}(\.\d+)?")
 Name = Annotated[str, Field(min_length=1, max_length=MOST_NAME_LENGTH)]
@@ -56,6 +58,7 @@ class ColumnEncoding(BaseModel):
     mean: float = 0.0
     scale: Scale = 1.0
     marks_blanks: bool = False
+    count: int = 0  # of the numbers behind `mean` and `scale`, where that is known
 
     @property
     def kind(self) -> Kind:
@@ -66,24 +69,77 @@ class ColumnEncoding(BaseModel):
         return max(len(self.categories), 1) + self.marks_blanks
 
 
-def summarise(column: Column, rows: Ints) -> tuple[ColumnForm, Floats]:
-    moments = np.zeros(MOMENT_SUMS)
-    if column.kind in WITHHELD:
-        return ColumnForm(name=column.name, kind=column.kind), np.array([len(rows), 0, 0, *moments])
-    numbers = column.numbers_at(rows)
-    numbers = numbers[~np.isnan(numbers)]
-    filled, common = len(numbers), []
-    if column.kind == "categories":
-        codes = column.codes_at(rows)
-        codes = codes[codes != NO_WORD]
-        filled += len(codes)
-        common = [column.words[code] for code in _common(codes)]
-        common += [np.format_float_positional(number + 0, trim="-") for number in _common(numbers)]
-    elif filled >= FEWEST_ROWS_FOR_MOMENTS:
-        moments = moment_sums(filled, numbers.mean(dtype=float), numbers.var(dtype=float))
-    categories = tuple(sorted(filter(None, common)))
-    form = ColumnForm(name=column.name, kind=column.kind, filled=filled > 0, categories=categories)
+@dataclass(frozen=True)
+class Telling:
+    """How much a site tells. By default, nothing that rests on few of its rows."""
+
+    fewest_numbers: int = FEWEST_ROWS_FOR_MOMENTS
+    # In a simulation, by the column's key: the categories with enough rows over all sites.
+    common: Mapping[str, Collection[str]] | None = None
+    classes: Collection[str] | None = None  # its own, where it shares a table with other sites
+
+
+def summarise(column: Column, rows: Ints, telling: Telling) -> tuple[ColumnForm, Floats]:
+    moments, kind = np.zeros(MOMENT_SUMS), column.kind
+    if kind in WITHHELD:
+        return ColumnForm(name=column.name, kind=kind), np.array([len(rows), 0, 0, *moments])
+    numbers = filled_numbers(column, rows)
+    filled, categories = len(numbers), []
+    common = None if telling.common is None else telling.common.get(key(column.name))
+    if common and any(map(NUMBER.fullmatch, set(common) - {"0", "1"})):
+        kind = "categories"  # 90210 here is a code, if another site has 02116
+    if kind == "categories":
+        filled += np.count_nonzero(column.codes_at(rows) != NO_WORD)
+        categories = [
+            name
+            for name, count in category_counts(column, rows).items()
+            if (count >= FEWEST_ROWS_FOR_CATEGORY if common is None else name in common)
+        ]
+    elif len(numbers := numbers[~extreme(numbers)]) >= telling.fewest_numbers:
+        moments = moment_sums(len(numbers), numbers.mean(dtype=float), numbers.var(dtype=float))
+    told = tuple(sorted(categories)[: 2 * MOST_CATEGORIES])
+    form = ColumnForm(name=column.name, kind=kind, filled=filled > 0, categories=told)
     return form, np.array([0, len(rows) * form.filled, len(rows) - filled, *moments])
+
+
+def filled_numbers(column: Column, rows: Ints) -> Features:
+    numbers = column.numbers_at(rows)
+    filled: Features = numbers[~np.isnan(numbers)]
+    return filled
+
+
+def category_counts(column: Column, rows: Ints) -> Counter[str]:
+    codes, numbers = column.codes_at(rows), column.exact_at(rows)
+    words = np.bincount(codes[codes != NO_WORD], minlength=len(column.words)).tolist()
+    counts = Counter({word: n for word, n in zip(column.words, words, strict=True) if word and n})
+    distinct, repeats = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
+    commonest = np.argsort(-repeats, kind="stable")[: 2 * MOST_CATEGORIES]
+    counts.update({_written(distinct[at]): int(repeats[at]) for at in commonest})
+    return counts
+
+
+def common_categories(parts: Iterable[tuple[FeatureTable, Ints]]) -> dict[str, set[str]]:
+    """For `Telling.common`, from all sites' rows."""
+    parts, common = list(parts), {}
+    tables = {id(table): table for table, _ in parts}.values()
+    for name in {n for table in tables for n, c in table.columns.items() if c.kind == "categories"}:
+        held = [(table.columns[name], rows) for table, rows in parts if name in table.columns]
+        total = _total_counts(part for part in held if part[0].kind == "categories")
+        if any(map(NUMBER.fullmatch, total.keys() - {"0", "1"})):
+            total += _total_counts(part for part in held if part[0].kind == "numbers")
+        common[name] = {each for each, n in total.items() if n >= FEWEST_ROWS_FOR_CATEGORY}
+    return common
+
+
+def _total_counts(parts: Iterable[tuple[Column, Ints]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for column, rows in parts:
+        total.update(category_counts(column, rows))
+    return total
+
+
+def _written(number: np.floating) -> str:
+    return np.format_float_positional(number + 0, trim="-")
 
 
 def fit_forms(sums: Floats, forms: Sequence[ColumnForm], rows: float) -> bool:
@@ -94,18 +150,13 @@ def fit_forms(sums: Floats, forms: Sequence[ColumnForm], rows: float) -> bool:
     return bool(((sums[:, :4] >= 0) & (sums[:, :4] <= most)).all()) and possible(sums.T[3:])
 
 
-def _common(values: np.ndarray) -> np.ndarray:
-    distinct, counts = np.unique(values, return_counts=True)
-    common: np.ndarray = distinct[counts >= FEWEST_ROWS_FOR_CATEGORY]
-    return common
-
-
 def reason_to_leave_out(told: Mapping[str, ColumnForm], total: Floats) -> str | None:
     """Why the federation cannot use a column. `told` is keyed by the sites' files."""
     withheld, offered, _, numbers = total[:4]
     if withheld and withheld >= offered:
-        return f"it seems to hold {next(c.kind for c in told.values() if c.kind in WITHHELD)}"
-    if not (numbers or any(column.categories for column in told.values())):
+        kind = next(column.kind for column in told.values() if column.kind in WITHHELD)
+        return f"it seems to hold {kind} (--categorical or --numeric overrules that)"
+    if numbers < FEWEST_ROWS_FOR_MOMENTS and not any(c.categories for c in told.values()):
         return (
             f"no site has {FEWEST_ROWS_FOR_MOMENTS} numbers in it, or "
             f"{FEWEST_ROWS_FOR_CATEGORY} rows of one category"
@@ -128,7 +179,9 @@ def agree_on_column(told: Mapping[str, ColumnForm], total: Floats) -> ColumnEnco
     else:
         mean, variance = pooled(total[3:])
         scale = float(scale_of(mean, variance))
-        encoding = ColumnEncoding(name=name, mean=float(mean), scale=scale, marks_blanks=blanks)
+        encoding = ColumnEncoding(
+            name=name, mean=float(mean), scale=scale, marks_blanks=blanks, count=round(total[3])
+        )
     example = next(
         file
         for file, column in told.items()
@@ -146,7 +199,9 @@ def check_column(column: ColumnForm, encoding: ColumnEncoding, file: str, others
             map(NUMBER.fullmatch, encoding.categories)
         )
     else:
-        fits = bool(encoding.categories) or column.kind == "identifiers"
+        # Codes such as 02116 can still be read as numbers, as runs of earlier versions did.
+        codes = bool(column.categories) and all(map(NUMBER.fullmatch, column.categories))
+        fits = bool(encoding.categories) or column.kind == "identifiers" or codes
     if not fits:
         here, there = ("text", "numbers") if column.kind != "numbers" else ("numbers", "text")
         raise InputError(
@@ -158,11 +213,11 @@ def check_column(column: ColumnForm, encoding: ColumnEncoding, file: str, others
 def mismatches(told: Mapping[str, ColumnForm]) -> Iterator[str]:
     """Warnings of words among numbers, and of a site with spellings of its own, as M for male."""
     sites_with = Counter(category for column in told.values() for category in column.categories)
-    if any(map(NUMBER.fullmatch, sites_with.keys() - {"0", "1"})):
-        file, column = next((file, column) for file, column in told.items() if column.categories)
+    wordy = [f for f, c in told.items() if not all(map(NUMBER.fullmatch, c.categories))]
+    if wordy and any(map(NUMBER.fullmatch, sites_with.keys() - {"0", "1"})):
         yield (
-            f"Column {shown(column.name)} is read as categories, because {file} has words among "
-            "its numbers. If the words stand for blanks, delete them."
+            f"Column {shown(told[wordy[0]].name)} is read as categories, because {wordy[0]} has "
+            "words among its numbers. If the words stand for blanks, name it with --numeric."
         )
     alone = [
         file
@@ -170,7 +225,7 @@ def mismatches(told: Mapping[str, ColumnForm]) -> Iterator[str]:
         if 1 < len(column.categories) < len(sites_with)
         and all(sites_with[category] == 1 for category in column.categories)
     ]
-    if alone:
+    if alone and wordy:
         yield (
             f"No other site has any of the categories that column {shown(told[alone[0]].name)} "
             f"has in {listed(alone, 3)}. If they mean the same, spell them alike."
@@ -208,7 +263,15 @@ def category_positions(column: Column, rows: Ints, categories: Sequence[str]) ->
     """Each row's position in `categories`, or -1 for a blank or any other category."""
     known = {category: position for position, category in enumerate(categories)}
     of_words = np.array([*(known.get(word, -1) for word in column.words), -1])
-    positions, numbers = of_words[column.codes_at(rows)], column.numbers_at(rows)
-    for category in filter(NUMBER.fullmatch, categories):
-        positions[numbers == np.float32(category)] = known[category]
+    positions, numbers = of_words[column.codes_at(rows)], column.exact_at(rows)
+    numeric = list(filter(NUMBER.fullmatch, categories))
+    # A category may have been written from a float32, though this column has longer codes.
+    short = [category for category in numeric if _written(np.float32(category)) == category]
+    for names, kind in ((short, np.float32), (numeric, numbers.dtype.type)):
+        if names and column.numbers is not None:
+            names = sorted(names, key=float)
+            values, cells = np.array(names).astype(kind), numbers.astype(kind)
+            nearest = values.searchsorted(cells).clip(max=len(values) - 1)
+            equal = values[nearest] == cells
+            positions[equal] = np.array([known[name] for name in names])[nearest[equal]]
     return positions

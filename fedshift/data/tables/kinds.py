@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedshift.data.limits import FEWEST_ROWS_FOR_CATEGORY, MOST_CATEGORIES, MOST_NAME_LENGTH
 from fedshift.data.tables.columns import NO_NUMBER, NO_WORD, Column, Kind
@@ -27,16 +28,27 @@ IDENTIFIER_HEADER = re.compile(
     r"|(record|case|account|row) (no|nr|number)|unnamed \d+"
 )
 FREE_TEXT_HEADER = re.compile(r"(.* )?(notes?|comments?|remarks?)|free text")
+POSTCODE_HEADER = re.compile(r"(.* )?(zip|zip ?code|post(al)? ?code)")
+PADDED = r"^0\d+(\.\d+)?$"
+LARGEST_EXACT = 2**24  # in float32
 DATE = re.compile(r"\d{1,4}([-/.])(\d{1,2}|[a-z]{3})\1\d{1,4}([ t].*)?")
 
 
-def read_column(raw: RawTable, name: str) -> Column:
-    """A column of training rows, with the kind that its header and its cells suggest."""
+def read_column(raw: RawTable, name: str, flag: str | None = None) -> Column:
+    """A column of training rows, with the kind that `flag` sets, or that it seems to have."""
+    if flag == "numeric":
+        return read_column_as(raw, name, "numbers", flag)
+    if flag == "categorical":
+        column = replace(_parse(raw, name)[1], kind="categories")
+        _check_categories(raw, column, with_numbers=True)
+        return column
     spaced = re.sub(r"[\W_]+|(?<=[a-z])(?=I[Dd]$)", " ", name).strip().casefold()
     if IDENTIFIER_HEADER.fullmatch(spaced):
         return Column(name, "identifiers")
     numbers, column = _parse(raw, name)
     kind = _kind(raw, column, numbers)
+    if kind == "numbers":
+        kind = _kind_of_codes(raw, name, numbers, bool(POSTCODE_HEADER.fullmatch(spaced))) or kind
     if kind == "categories" and FREE_TEXT_HEADER.fullmatch(spaced):
         kind = "free text"
     if kind == "categories":
@@ -44,12 +56,34 @@ def read_column(raw: RawTable, name: str) -> Column:
     return replace(column, kind=kind)
 
 
-def read_column_as(raw: RawTable, name: str, kind: Kind) -> Column:
-    """A column of other rows, whose kind is settled."""
+def read_column_as(raw: RawTable, name: str, kind: Kind, flag: str | None = None) -> Column:
+    """A column whose kind is settled."""
     column = replace(_parse(raw, name)[1], kind=kind)
+    if flag == "numeric":
+        return replace(column, kind="numbers", codes=None)
     if kind == "numbers":
         _refuse_words(raw, column)
     return column
+
+
+def _kind_of_codes(raw: RawTable, name: str, exact: Floats, postcodes: bool) -> Kind | None:
+    """Numbers with a zero in front, such as 02116, are codes. Short ones may be just padded."""
+    numbers = exact[~np.isnan(exact)]
+    if not len(numbers) or numbers.min() < 0:
+        return None
+    longest = 0
+    if not postcodes:
+        cells = raw.cells[name]
+        # A large column of measurements is not searched.
+        if pa.types.is_primitive(cells.type) or len(np.unique(numbers[:5000])) > MOST_CATEGORIES:
+            return None
+        distinct = raw.text(name).unique()
+        padded = distinct.filter(pc.match_substring_regex(distinct, PADDED))
+        if not (longest := pc.max(pc.utf8_length(padded)).as_py()):
+            return None
+    if len(np.unique(numbers)) <= min(max(10, len(numbers) / 3), MOST_CATEGORIES):
+        return "categories"
+    return "identifiers" if postcodes or (longest >= 5 and not (numbers % 1).any()) else None
 
 
 def _parse(raw: RawTable, name: str) -> tuple[Floats, Column]:
@@ -61,7 +95,8 @@ def _parse(raw: RawTable, name: str) -> tuple[Floats, Column]:
             f"{raw.where(int(too_large.argmax()))}: the number in column {shown(name)} is too "
             "large. Correct it, or leave it blank."
         )
-    numbers = exact.astype(np.float32)
+    long_codes = (np.abs(exact) > LARGEST_EXACT).any() and not (exact % 1 > 0).any()
+    numbers = exact.astype(np.float64 if long_codes else np.float32)
     if cells.null_count == len(cells):
         return exact, Column(name, "numbers", numbers)
     codes, words = _code_words(cells)
@@ -134,14 +169,18 @@ def _are_serial_numbers(numbers: Floats) -> bool:
 def _refuse_words(raw: RawTable, column: Column) -> None:
     for row in column.stray_words(np.arange(len(raw)))[:1].tolist():
         word = raw.text(column.name)[row].as_py()
+        units = " If that row gives units, delete it." * (row == 0)
         raise InputError(
             f"{raw.where(row)}: {shown(word)} is not a number, and column {shown(column.name)} "
-            "holds numbers. Correct it, or leave it blank."
+            f"holds numbers. Correct it, or leave it blank.{units}"
         )
 
 
-def _check_categories(raw: RawTable, column: Column) -> None:
-    if len(_word_counts(column)) > MOST_CATEGORIES:
+def _check_categories(raw: RawTable, column: Column, with_numbers: bool = False) -> None:
+    count = len(_word_counts(column))
+    if with_numbers and column.numbers is not None:
+        count += len(np.unique(column.numbers[~np.isnan(column.numbers)]))
+    if count > MOST_CATEGORIES:
         raise InputError(
             f"{raw.path}: column {shown(column.name)} has more than the limit of "
             f"{MOST_CATEGORIES:,} categories. Group them, or remove the column."

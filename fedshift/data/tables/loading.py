@@ -1,27 +1,43 @@
 """From a table's file to rows with labels and ids."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedshift.data.classes import merge_spellings, read_classes
 from fedshift.data.limits import MOST_SITES
 from fedshift.data.memory import Source
 from fedshift.data.sites import UNLABELLED, Rows, whole
 from fedshift.data.tables.columns import WITHHELD, Column, FeatureTable, Kind, NoLabelColumn
-from fedshift.data.tables.kinds import read_column, read_column_as
-from fedshift.data.tables.reading import RawTable, read_table
+from fedshift.data.tables.features import (
+    feature_names,
+    guessed_columns,
+    guesses,
+    settled_columns,
+    with_a_gap_at,
+)
+from fedshift.data.tables.options import Reading, names_in
+from fedshift.data.tables.reading import BLANK_SPELLINGS, RawTable, read_table
+from fedshift.data.tables.siblings import with_one_reading
 from fedshift.data.tables.times import read_times, read_times_and_start
+from fedshift.data.tables.units import refuse_units
 from fedshift.errors import InputError
 from fedshift.support.arrays import Ints
 from fedshift.support.spelling import key, listed, shown
 
 
 def _training_rows(
-    raw: RawTable, label: str | None, id: str | None, time: str | None, site: str | None = None
+    raw: RawTable,
+    reading: Reading,
+    label: str | None,
+    id: str | None,
+    time: str | None,
+    site: str | None = None,
 ) -> Rows:
     """All rows, labelled or not. Every column that is not named here is a feature."""
     if label is None:
@@ -32,44 +48,58 @@ def _training_rows(
     try:
         label = raw.require(label)
     except InputError as error:
-        raise NoLabelColumn(str(error), _others(raw, id, time)) from None
+        raise NoLabelColumn(str(error), feature_names(raw, reading, id, time)) from None
     flags: dict[str, str] = {}
     for flag, name in {"--label": label, "--id": id, "--site": site, "--time": time}.items():
         # A time may well identify a site's rows.
         same = name is not None and flags.setdefault(raw.require(name), flag)
         if same and same != flag and (same, flag) != ("--id", "--time"):
             raise InputError(f"{same} and {flag} need different columns.")
-    labels, classes = _labels(raw, label)
-    features = [read_column(raw, name) for name in _others(raw, *flags)]
-    return _with_ids(whole(_table(raw, features), labels, classes), raw, id)
+    if raw.text(label)[0].is_valid:  # Without a label, such a row does no harm.
+        refuse_units(raw)
+    labels = _labels(raw, label, reading)
+    features = guessed_columns(raw, feature_names(raw, reading, *flags), reading)
+    return _rows(raw, features, labels, id, tuple(guesses(raw, features, reading)))
 
 
-def _others(raw: RawTable, *named: str | None) -> list[str]:
-    taken = {raw.find(name) for name in named if name is not None}
-    if not (others := [name for name in raw.header if name not in taken]):
-        raise InputError(f"{raw.path} has no column to learn from, only {listed(raw.header)}.")
-    return others
-
-
-def other_rows(raw: RawTable, kinds: Mapping[str, Kind], label: str | None, id: str | None) -> Rows:
+def other_rows(
+    raw: RawTable, kinds: Mapping[str, Kind], label: str | None, id: str | None, reading: Reading
+) -> Rows:
     """Rows to predict, with the columns in `kinds`. Labels are optional."""
-    features = [read_column_as(raw, raw.require(name), kind) for name, kind in kinds.items()]
+    refuse_units(raw)
+    features = settled_columns(raw, kinds, reading)
     label = label and raw.find(label)
-    labels, classes = _labels(raw, label) if label else (np.full(len(raw), UNLABELLED), ())
-    return _with_ids(whole(_table(raw, features), labels, classes), raw, id)
+    labels = (
+        _labels(raw, label, reading) if label else _Labels(np.full(len(raw), UNLABELLED), (), {})
+    )
+    return _rows(raw, features, labels, id)
 
 
 def read_train_and_test(
-    train_path: Source, test_path: Source, label: str | None, id: str | None, time: str | None
+    train_path: Source,
+    test_path: Source,
+    label: str | None,
+    id: str | None,
+    time: str | None,
+    reading: Reading,
 ) -> tuple[Rows, Rows]:
     """The test file need not have the time column."""
-    raw_train = read_table(train_path)
-    train = _training_rows(raw_train, label, id and raw_train.find(id), time)
+    raw_train = read_table(train_path, reading, label, (id, time))
+    raw = read_table(test_path, reading, wanted=raw_train.header)
+    if reading.header is False and label in raw_train.header:
+        if len(raw.header) == len(raw_train.header) - 1:
+            raw = with_a_gap_at(raw, label)
+        elif len(raw.header) != len(raw_train.header):
+            raise InputError(
+                f"{train_path} has {len(raw_train.header)} columns and {test_path} has "
+                f"{len(raw.header)}. Without a header, only the label may be missing."
+            )
+    raw_train, raw = with_one_reading(raw_train, raw)
+    train = _training_rows(raw_train, reading, label, id and raw_train.find(id), time)
     assert isinstance(train.pool, FeatureTable)
     if (train.labels == UNLABELLED).all():
-        test = read_test_only(test_path, label, id, time)
+        test = _test_only(raw, label, id, time, reading)
         return replace(test.nothing(), left_out=len(train)), test
-    raw = read_table(test_path)
     kinds: dict[str, Kind] = {}
     for column in train.pool.columns.values():
         numbers = column.numbers_at(train.picked)
@@ -79,17 +109,25 @@ def read_train_and_test(
             kinds[column.name] = "categories" if unsettled else column.kind
         elif raw.find(column.name) and (column.codes is not None or column.numbers is not None):
             kinds[column.name] = column.kind  # The other sites may outvote this one.
-    test = other_rows(raw, kinds, label, id)
+    test = other_rows(raw, kinds, label, id, reading)
     if time is None:
         return train, test
     times = [*read_times([raw_train, raw] if raw.find(time) else [raw_train], time), None]
     return replace(train, pool_times=times[0]), replace(test, pool_times=times[1])
 
 
-def read_test_only(path: Source, label: str | None, id: str | None, time: str | None) -> Rows:
+def read_test_only(
+    path: Source, label: str | None, id: str | None, time: str | None, reading: Reading
+) -> Rows:
     """The rows of a site without training rows. The other sites will settle the columns' kinds."""
-    raw = read_table(path)
-    rows = other_rows(raw, dict.fromkeys(_others(raw, label, id, time), "categories"), label, id)
+    return _test_only(read_table(path, reading, wanted=(label, id, time)), label, id, time, reading)
+
+
+def _test_only(
+    raw: RawTable, label: str | None, id: str | None, time: str | None, reading: Reading
+) -> Rows:
+    names = feature_names(raw, reading, label, id, time)
+    rows = other_rows(raw, dict.fromkeys(names, "categories"), label, id, reading)
     return replace(rows, pool_times=read_times([raw], time)[0]) if time and raw.find(time) else rows
 
 
@@ -106,9 +144,10 @@ def read_one_table(
     site: str | None,
     time: str | None,
     start: str | None,
+    reading: Reading,
 ) -> OneTable:
-    raw = read_table(path)
-    rows = _training_rows(raw, label, id, time, site)
+    raw = read_table(path, reading, label, (id, site, time))
+    rows = _training_rows(raw, reading, label, id, time, site)
     sites = {} if site is None else rows_of_sites(raw, site)
     times, first = None, None
     if time is not None and start is not None:
@@ -140,23 +179,47 @@ def rows_of_sites(raw: RawTable, site: str) -> dict[str, Ints]:
     return dict(zip(names, pieces, strict=True))
 
 
-def _table(raw: RawTable, columns: Iterable[Column]) -> FeatureTable:
-    by_key = {key(column.name): column for column in columns}
-    return FeatureTable(str(raw.path), by_key, raw.lines, raw.encoding == "cp1252")
+class _Labels(NamedTuple):
+    positions: Ints
+    classes: tuple[str, ...]
+    blanks: dict[str, int]
 
 
-def _labels(raw: RawTable, column: str) -> tuple[Ints, tuple[str, ...]]:
-    coded = raw.text(column).dictionary_encode()
-    codes = coded.indices.fill_null(UNLABELLED).to_numpy()
-    return read_classes(
-        coded.dictionary.to_pylist(),
-        codes,
+def _labels(raw: RawTable, column: str, reading: Reading) -> _Labels:
+    coded = pc.utf8_trim_whitespace(raw.typed(column)).dictionary_encode()
+    spellings, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+    kept, no_label = set(map(key, names_in(reading.keep_label))), set(BLANK_SPELLINGS)
+    blank = np.array([name in no_label and key(name) not in kept for name in spellings])
+    counts = np.bincount(codes)
+    positions, classes = read_classes(
+        list(compress(spellings, ~blank)),
+        np.where(blank, UNLABELLED, np.cumsum(~blank) - 1)[codes],
         f"Column {shown(column)} of {raw.path}",
         lambda row: f"row {raw.lines[row]}",
+        kept,
+    )
+    return _Labels(
+        positions, classes, {spellings[at]: int(counts[at]) for at in blank.nonzero()[0]}
     )
 
 
-def _with_ids(rows: Rows, raw: RawTable, id: str | None) -> Rows:
+def _rows(
+    raw: RawTable,
+    columns: Sequence[Column],
+    labels: _Labels,
+    id: str | None,
+    guessed: tuple[str, ...] = (),
+) -> Rows:
+    table = FeatureTable(
+        str(raw.path),
+        {key(column.name): column for column in columns},
+        raw.lines,
+        raw.windows_encoding,
+        tuple(raw.header),
+        labels.blanks,
+        guessed,
+    )
+    rows = whole(table, labels.positions, labels.classes)
     if id is None:
         return rows
     ids = raw.typed(raw.require(id)).to_numpy(zero_copy_only=False)

@@ -47,15 +47,26 @@ def read_numbers(cells: pa.Array, mark: str | None) -> tuple[Floats, int | None]
             plain[:100].cast(pa.float64())  # A cast that fails is slow, so words fail here.
             return as_floats(plain), None
     coded = cells.dictionary_encode()
-    point, comma = (np.append(_read_with(coded.dictionary, m), np.nan) for m in ".,")
+    point, comma = (np.append(values, np.nan) for values in read_both_ways(coded.dictionary))
     codes = coded.indices.fill_null(-1).to_numpy()
     only_point, only_comma = np.isnan(comma) > np.isnan(point), np.isnan(point) > np.isnan(comma)
-    if only_point.any() != only_comma.any():
-        mark = "." if only_point.any() else ","
+    mark = column_mark(point, comma) or mark
     unsure = (np.abs(point - comma) > 0)[codes]
     if mark is None and unsure.any():
         return point[codes], int(unsure.argmax())
     return np.where(only_comma | (~only_point & (mark == ",")), comma, point)[codes], None
+
+
+def read_both_ways(cells: pa.Array) -> tuple[Floats, Floats]:
+    """With a decimal point, and with a decimal comma. A cell that is then no number is NaN."""
+    return _read_with(cells, "."), _read_with(cells, ",")
+
+
+def column_mark(point: Floats, comma: Floats) -> str | None:
+    """As `evident_mark`, from the two readings of a column."""
+    only_point = (np.isnan(comma) > np.isnan(point)).any()
+    only_comma = (np.isnan(point) > np.isnan(comma)).any()
+    return None if only_point == only_comma else "." if only_point else ","
 
 
 def as_floats(cells: pa.Array) -> Floats:

@@ -1,7 +1,8 @@
-"""A CSV, TSV or Parquet file as named columns, with messages that name the file and the row."""
+"""A table's file as named columns, with messages that name the file and the row."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -11,8 +12,11 @@ import pyarrow.compute as pc
 
 from fedshift.data.limits import MOST_BYTES
 from fedshift.data.memory import InMemory, Source
+from fedshift.data.tables.containers import ENGINES, Opener, opener_of, sheet_as_csv
 from fedshift.data.tables.delimited import check_width, find_dialect, read_cells
 from fedshift.data.tables.numbers import as_floats, read_numbers
+from fedshift.data.tables.options import AS_GUESSED, Reading
+from fedshift.data.tables.parquet import plain, read_parquet
 from fedshift.errors import InputError
 from fedshift.settings import suggestion
 from fedshift.support.arrays import Floats, Ints
@@ -20,7 +24,7 @@ from fedshift.support.spelling import key, listed, shown, tidy
 
 BLANKS = ("", "?", "NA", "N/A", "#N/A", "<NA>", "NaN", "NULL")
 BLANK_SPELLINGS = [spell(word) for word in BLANKS for spell in (str, str.lower, str.title)]
-NOT_TABLES = (".xlsx", ".xls", ".xlsm", ".ods", ".json", ".zip", ".gz", ".bz2", ".xz", ".pkl")
+NOT_TABLES = (".json", ".pkl")
 TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -32,7 +36,11 @@ class RawTable:
     cells: dict[str, pa.ChunkedArray]  # as typed in a CSV file, and of any type from Parquet
     lines: Ints  # each row's number in the file, as a spreadsheet shows it
     decimal_mark: str | None = "."  # None if the file does not show which it is
-    encoding: str = "utf_8"
+    mark_is_assumed: bool = False
+    separator: str = ""
+    column_marks: Mapping[str, str | None] = field(default_factory=dict)  # in place of the file's
+    windows_encoding: bool = False  # by a guess
+    unnamed: tuple[int, ...] = ()  # columns that hold cells, by position from 1, after the first
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -67,7 +75,7 @@ class RawTable:
         except pa.ArrowException:
             raise InputError(
                 f"{self.path}: column {shown(column)} holds {self.cells[column].type}, not numbers "
-                "or text. Remove it."
+                "or text. Remove it, or add it to --ignore."
             ) from None
 
     def text(self, column: str) -> pa.Array:
@@ -82,12 +90,13 @@ class RawTable:
         if numeric and not pc.any(pc.is_inf(cells)).as_py():
             return as_floats(cells.combine_chunks()), pa.nulls(len(self), pa.large_string())
         text = self.text(column)
-        values, unsure = read_numbers(text, self.decimal_mark)
+        values, unsure = read_numbers(text, self.column_marks.get(column, self.decimal_mark))
         if unsure is not None:
+            why = ", and the site's two files do not agree" * (column in self.column_marks)
             raise InputError(
                 f"{self.where(unsure)}: {shown(text[unsure].as_py())} in column {shown(column)} "
-                "may have a decimal mark or a thousands separator. Save the numbers with a decimal "
-                "point and no thousands separators."
+                f"may have a decimal mark or a thousands separator{why}. Save the numbers with a "
+                "decimal point and no thousands separators."
             )
         return values, pc.if_else(np.isnan(values), text, None)
 
@@ -103,26 +112,58 @@ class RawTable:
         return values
 
 
-def read_table(path: Source) -> RawTable:
-    """The table in `path`, which has at least one row."""
+def read_table(
+    path: Source,
+    reading: Reading = AS_GUESSED,
+    label: str | None = None,
+    wanted: Iterable[str | None] = (),
+) -> RawTable:
+    """The table in `path`, which has at least one row.
+
+    `label` and the other `wanted` names help to find the header, and a workbook's sheet.
+    """
     if isinstance(path, InMemory):
         return _held_table(path)
-    if path.suffix.lower() in NOT_TABLES:
+    suffix, names = path.suffix.lower(), [name for name in (label, *wanted) if name]
+    if suffix in NOT_TABLES:
         raise InputError(f"Cannot read {path}, a {path.suffix} file. Save it as CSV or Parquet.")
     try:
         if path.stat().st_size > MOST_BYTES:
             raise InputError(f"{path} is over the limit of {MOST_BYTES >> 30} GB. Use fewer rows.")
-        if path.suffix.lower() in (".parquet", ".pq"):
-            header, columns = _read_parquet(path)
+        if suffix in (".parquet", ".pq") or ".parquet" in map(str.lower, path.suffixes[-2:]):
+            header, columns = read_parquet(path)
             lines = np.arange(len(columns[0])) + 1
-            return RawTable(path, _named(path, header, columns), lines)
-        dialect = find_dialect(path)
-        columns, lines = _without_empty_rows(*read_cells(path, dialect))
-        cells = _named(path, dialect.header, columns)
-        _refuse_a_total(path, columns, lines)
-        return RawTable(path, cells, lines, dialect.decimal_mark, dialect.encoding)
+            return RawTable(path, _named(path, header, list(map(plain, columns))), lines)
+        if suffix in ENGINES:
+            reading = reading.model_copy(update={"encoding": "utf_8"})
+            return _delimited_table(path, sheet_as_csv(path, names), reading, label, names)
+        return _delimited_table(path, opener_of(path), reading, label, names)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def _delimited_table(
+    path: Path, opener: Opener, reading: Reading, label: str | None, wanted: list[str]
+) -> RawTable:
+    dialect = find_dialect(path, opener, reading, wanted, label)
+    columns, lines = _without_empty_rows(*read_cells(path, opener, dialect))
+    cells = _named(path, dialect.header, columns)
+    _refuse_a_total(path, columns, lines)
+    unnamed = [
+        position + 1
+        for position, name in enumerate(dialect.header)
+        if position and not name and pc.any(pc.not_equal(columns[position], "")).as_py()
+    ]
+    return RawTable(
+        path,
+        cells,
+        lines,
+        dialect.decimal_mark,
+        dialect.mark_is_assumed,
+        dialect.separator,
+        windows_encoding=dialect.encoding == "cp1252" and not reading.encoding,
+        unnamed=tuple(unnamed),
+    )
 
 
 def _held_table(source: InMemory) -> RawTable:
@@ -131,24 +172,8 @@ def _held_table(source: InMemory) -> RawTable:
         raise InputError(f"{source} is empty. It needs columns and rows.")
     table = source.table
     check_width(source, table.num_columns)
-    cells = _named(source, table.column_names, table.columns)
+    cells = _named(source, table.column_names, list(map(plain, table.columns)))
     return RawTable(source, cells, np.arange(table.num_rows))
-
-
-def _read_parquet(path: Path) -> tuple[list[str], list[pa.ChunkedArray]]:
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            check_width(path, len(file.schema_arrow))
-            table = file.read(use_threads=False)
-    except pa.ArrowException:
-        raise InputError(f"{path} is cut off, damaged or not Parquet. Save it again.") from None
-    if not table.columns:
-        raise InputError(f"{path} is empty. It needs columns and rows.")
-    # pandas saves its unnamed index under such a name.
-    header = ["" if name.startswith("__index_level_") else name for name in table.column_names]
-    return header, table.columns
 
 
 def _without_empty_rows(

@@ -1,0 +1,113 @@
+"""Compressed files and spreadsheets, opened as the bytes of a CSV file."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from fedshift.data.limits import MOST_BYTES
+from fedshift.errors import InputError
+from fedshift.support.spelling import is_hidden, key, listed
+
+Opener = Callable[[], IO[bytes]]
+
+BLOCK = 2**20
+ENGINES = {".xlsx": "openpyxl", ".xlsm": "openpyxl", ".xls": "xlrd", ".ods": "odfpy"}
+HEADER_WITHIN = 20  # rows
+
+
+def _only_member(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        files = [name for name in archive.namelist() if not name.endswith("/")]
+        files = [name for name in files if not any(map(is_hidden, name.split("/")))]
+        if len(files) != 1:
+            raise InputError(
+                f"{path} holds {listed(files) or 'nothing'}, not one table. Unpack it."
+            )
+        return archive.open(files[0])
+
+
+UNPACKERS: dict[str, Any] = {
+    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _only_member,
+}  # fmt: skip
+
+
+def opener_of(path: Path) -> Opener:
+    if (unpack := UNPACKERS.get(path.suffix.lower())) is None:
+        return partial(path.open, "rb")
+    try:
+        with unpack(path) as file:
+            size = 0
+            while block := file.read(BLOCK):
+                _check_size(path, size := size + len(block))
+    except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
+        raise _damaged(path) from None
+    return partial(unpack, path)
+
+
+def sheet_as_csv(path: Path, wanted: Collection[str]) -> Opener:
+    """Of several sheets, the one whose first rows have the most of the names in `wanted`."""
+    sheets = {name: rows for name, rows in _sheets(path).items() if any(map(any, rows))}
+    found = {
+        name: len({key(c) for row in rows[:HEADER_WITHIN] for c in row} & set(map(key, wanted)))
+        for name, rows in sheets.items()
+    }
+    best = [name for name in sheets if found[name] == max(found.values())]
+    if len(best) > 1:
+        raise InputError(
+            f"{path} has the sheets {listed(best)}, and any may be the table. Save it as a file "
+            "of its own."
+        )
+    text = io.StringIO()
+    csv.writer(text).writerows(sheets[best[0]] if best else [])
+    return partial(io.BytesIO, text.getvalue().encode())
+
+
+def _sheets(path: Path) -> dict[str, list[list[str]]]:
+    import pandas as pd
+
+    suffix = path.suffix.lower()
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                _check_size(path, sum(entry.file_size for entry in archive.infolist()))
+        with warnings.catch_warnings(action="ignore"):  # of styles and other things not read
+            frames = pd.read_excel(path, None, header=None, dtype=object, na_filter=False)
+    except ImportError:
+        raise InputError(
+            f"Reading {path} needs {ENGINES[suffix]}. Run pip install {ENGINES[suffix]}, or save "
+            "it as CSV."
+        ) from None
+    except InputError:
+        raise
+    except Exception:  # each engine has errors of its own
+        raise _damaged(path) from None
+    return {
+        str(name): [list(map(_as_text, row)) for row in frame.to_numpy()]
+        for name, frame in frames.items()
+    }
+
+
+def _as_text(cell: object) -> str:
+    text = str(cell)
+    # The number 1.234 must not pass for a thousand.
+    return f"{text}0" if isinstance(cell, float) and text[-4:-3] == "." else text
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MOST_BYTES:
+        raise InputError(f"{path} unpacks to over the limit of {MOST_BYTES >> 30} GB.")
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path} is cut off, damaged, locked or not a {path.suffix} file. Save it again."
+    )

@@ -1,0 +1,95 @@
+"""Which of a table's columns become features, and of what kind."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedshift.data.tables.columns import NO_NUMBER, Column, Kind
+from fedshift.data.tables.delimited import check_width
+from fedshift.data.tables.kinds import TRUTHS, read_column, read_column_as
+from fedshift.data.tables.options import Reading
+from fedshift.data.tables.parquet import holds_vectors, vectors
+from fedshift.data.tables.reading import RawTable
+from fedshift.errors import InputError
+from fedshift.support.spelling import key, listed, shown
+
+# With the length in each name, sites whose embeddings differ in length cannot be mixed up.
+ELEMENT = re.compile(r"(.*)\[\d+ of (\d+)\]")
+
+
+def feature_names(raw: RawTable, reading: Reading, *named: str | None) -> list[str]:
+    """All columns but those that are `named` for other uses, or ignored."""
+    taken = {raw.find(name) for name in named if name is not None}
+    flags = reading.flags_of(raw.header)
+    others = [n for n in raw.header if n not in taken and flags.get(key(n)) != "ignore"]
+    if not others:
+        ignoring = " Check --ignore." * ("ignore" in flags.values())
+        raise InputError(
+            f"{raw.path} has no column to learn from, only {listed(raw.header)}.{ignoring}"
+        )
+    return others
+
+
+def guessed_columns(raw: RawTable, names: Sequence[str], reading: Reading) -> list[Column]:
+    flags, columns = reading.flags_of(raw.header), []
+    for name in names:
+        columns += _elements(raw, name) or [read_column(raw, name, flags.get(key(name)))]
+        check_width(raw.path, len(columns))
+    return columns
+
+
+def settled_columns(raw: RawTable, kinds: Mapping[str, Kind], reading: Reading) -> list[Column]:
+    flags, columns = reading.flags_of(raw.header), dict[str, Column]()
+    for name, kind in kinds.items():
+        if key(name) in columns:
+            continue
+        element = None if raw.find(name) else ELEMENT.fullmatch(name)
+        found = raw.require(element[1] if element else name)
+        elements = _elements(raw, found)
+        if element and len(elements) != int(element[2]):
+            raise InputError(
+                f"{raw.path}: column {shown(found)} needs lists of {element[2]} numbers, as in the "
+                f"training rows, and has {len(elements) or 'none'}."
+            )
+        read = elements or [read_column_as(raw, found, kind, flags.get(key(found)))]
+        columns |= {key(column.name): column for column in read}
+    return list(columns.values())
+
+
+def guesses(raw: RawTable, columns: Sequence[Column], reading: Reading) -> Iterator[str]:
+    """What the reading of these columns takes for granted."""
+    flags = reading.flags_of(raw.header)
+    codes = [
+        column.name
+        for column in columns
+        if column.holds_codes and key(column.name) not in flags and raw.find(column.name)
+    ]
+    if codes:
+        yield (
+            f"The numbers in {listed(codes)} look like codes, and are read as categories. If they "
+            "are amounts, name the column with --numeric."
+        )
+    forced = [column for column in columns if flags.get(key(column.name)) == "numeric"]
+    if wordy := [c.name for c in forced if set(c.words) - {"", *NO_NUMBER, *TRUTHS}]:
+        yield f"By --numeric, the words in {listed(wordy)} are read as blanks."
+    for position in raw.unnamed[:1]:
+        yield f"Column {position} has no name, so it is left out. To use it, name it."
+
+
+def with_a_gap_at(raw: RawTable, label: str) -> RawTable:
+    """A table without a header or labels, its columns numbered as if the labels were there."""
+    names = [str(n + (n >= int(label))) for n in range(1, len(raw.header) + 1)]
+    return replace(raw, cells=dict(zip(names, raw.cells.values(), strict=True)))
+
+
+def _elements(raw: RawTable, name: str) -> list[Column]:
+    """A column of embeddings as a column for each element; of any other column, nothing."""
+    if not holds_vectors(raw.cells[name]):
+        return []
+    values = vectors(raw.path, name, raw.cells[name], raw.lines)
+    return [
+        Column(f"{name}[{at} of {values.shape[1]}]", "numbers", np.ascontiguousarray(numbers))
+        for at, numbers in enumerate(values.T, 1)
+    ]

@@ -1,0 +1,65 @@
+"""What a user has said about how to read tables, where fedshift would otherwise guess."""
+
+from collections.abc import Collection
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict
+
+from fedshift.errors import InputError
+from fedshift.settings import Settings, suggestion
+from fedshift.support.spelling import key, listed, shown
+
+COLUMN_FLAGS = ("categorical", "numeric", "ignore")
+
+
+class Reading(BaseModel):
+    """The settings of the same names."""
+
+    model_config = ConfigDict(frozen=True)
+
+    categorical: str | None = None
+    numeric: str | None = None
+    ignore: str | None = None
+    keep_label: str | None = None
+    header: bool | None = None
+    encoding: str | None = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(**settings.model_dump(include=set(cls.model_fields)))
+
+    def flags_of(self, columns: Collection[str]) -> dict[str, str]:
+        """From the key of each of `columns` that a flag names, to that flag."""
+        flags: dict[str, str] = {}
+        for flag in COLUMN_FLAGS:
+            for name in names_in(getattr(self, flag), columns):
+                if flags.setdefault(key(name), flag) != flag:
+                    raise InputError(
+                        f"--{flags[key(name)]} and --{flag} both name {shown(name)}. Choose one."
+                    )
+        return flags
+
+    def check_columns(self, columns: Collection[str], source: object) -> None:
+        """Refuse a flag that names none of `columns`, which are those of all files."""
+        known = set(map(key, columns))
+        for flag in COLUMN_FLAGS:
+            for name in names_in(getattr(self, flag), columns):
+                if key(name) not in known:
+                    raise InputError(
+                        f"--{flag} names {shown(name)}, and {source} has no such column, only "
+                        f"{listed(columns, 20) or 'arrays or images'}.{suggestion(name, columns)}"
+                    )
+
+
+AS_GUESSED = Reading()
+
+
+def names_in(text: str | None, known: Collection[str] = ()) -> list[str]:
+    """The names between the commas of `text`. One that is `known` may hold commas itself."""
+    pieces, keys, names = (text or "").split(","), set(map(key, known)) if text else (), []
+    while pieces:
+        ends = range(len(pieces), 1, -1)
+        end = next((end for end in ends if key(",".join(pieces[:end])) in keys), 1)
+        names.append(",".join(pieces[:end]).strip())
+        del pieces[:end]
+    return list(filter(None, names))

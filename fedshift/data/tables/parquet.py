@@ -1,0 +1,76 @@
+"""Parquet files, and Arrow's other types as numbers or text."""
+
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedshift.data.memory import Source
+from fedshift.data.tables.delimited import check_width
+from fedshift.errors import InputError
+from fedshift.support.spelling import shown
+
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+LISTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+
+
+def read_parquet(path: Path) -> tuple[list[str], list[pa.ChunkedArray]]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            check_width(path, len(file.schema_arrow))
+            table = file.read(use_threads=False)
+    except pa.ArrowException:
+        raise InputError(f"{path} is cut off, damaged or not Parquet. Save it again.") from None
+    if not table.columns:
+        raise InputError(f"{path} is empty. It needs columns and rows.")
+    # pandas saves its unnamed index under such a name.
+    header = ["" if name.startswith("__index_level_") else name for name in table.column_names]
+    return header, table.columns
+
+
+def plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Durations as seconds, and UUIDs as they are written."""
+    kind = cells.type
+    if isinstance(kind, pa.BaseExtensionType):
+        stored = pa.chunked_array([chunk.storage for chunk in cells.chunks], kind.storage_type)
+        return cells if kind.extension_name.startswith("pandas.") else plain(stored)
+    if pa.types.is_duration(kind):
+        ticks = cells.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return pc.divide(ticks, float(PER_SECOND[kind.unit]))
+    if kind == pa.binary(16):
+        texts = [cell and str(uuid.UUID(bytes=cell)) for cell in cells.to_pylist()]
+        return pa.chunked_array([pa.array(texts, pa.string())])
+    return cells.cast(pa.float32()) if kind == pa.float16() else cells
+
+
+def holds_vectors(cells: pa.ChunkedArray) -> bool:
+    if not any(is_list(cells.type) for is_list in LISTS):
+        return False
+    inner = cells.type.value_type
+    return any(test(inner) for test in (pa.types.is_floating, pa.types.is_integer))
+
+
+def vectors(path: Source, name: str, cells: pa.ChunkedArray, lines: np.ndarray) -> np.ndarray:
+    """A column of lists as rows × length, with NaN for a row without one."""
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+    length = int(np.bincount(lengths[lengths > 0], minlength=1).argmax())
+    for row in np.flatnonzero((lengths != length) & (lengths > 0))[:1]:
+        raise InputError(
+            f"{path}, row {lines[row]}: column {shown(name)} has a list of {lengths[row]:,} "
+            f"numbers, and in most rows of {length:,}. Make them equally long, or add it to "
+            "--ignore."
+        )
+    check_width(path, length)
+    values = np.full((len(cells), length), np.nan, np.float32, order="F")
+    if length:
+        flat = pc.list_flatten(cells).cast(pa.float32(), safe=False)
+        values[lengths > 0] = flat.to_numpy().reshape(-1, length)
+    for row in np.flatnonzero(np.isinf(values).any(axis=1))[:1]:
+        raise InputError(
+            f"{path}, row {lines[row]}: a number in column {shown(name)} is too large. Correct it."
+        )
+    return values
