@@ -9,6 +9,7 @@ import click
 
 from fedshift.errors import FedshiftError
 from fedshift.support.offline import switch_off_telemetry
+from fedshift.support.systems import refuse_windows
 
 COMMANDS = {
     "simulate": ("fedshift_sim.cli:simulate", "Run one federation on this machine or a cluster."),
@@ -20,6 +21,7 @@ COMMANDS = {
     "server": ("fedshift_server.cli:server", "Coordinate a federation of real sites."),
     "client": ("fedshift_client.cli:client", "Take part in a federation as a site."),
 }
+ON_ANY_SYSTEM = ("report", "predict", "estimate")
 
 
 class LazyGroup(click.Group):
@@ -50,6 +52,8 @@ class LazyGroup(click.Group):
 @click.version_option(package_name="fedshift")
 def main() -> None:
     """Federated learning under label shift."""
+    if click.get_current_context().invoked_subcommand not in ON_ANY_SYSTEM:
+        refuse_windows()
     switch_off_telemetry()
     atexit.register(gc.freeze)  # a last collection through all the libraries takes a second
 

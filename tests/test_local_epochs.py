@@ -109,7 +109,7 @@ def test_epochs_exclude_the_other_ways_to_count(other):
         validated(Settings, {"local_epochs": 1} | other)
 
 
-def test_a_files_steps_and_the_servers_default_yield_to_epochs(tmp_path):
+def test_a_files_steps_yield_to_epochs(tmp_path):
     (tmp_path / "c.toml").write_text("local-steps = 5")
     assert given_values(tmp_path / "c.toml", {"local_epochs": 2}) == {"local_epochs": 2}
-    assert (_fresh({"local_epochs": 2}).local_steps, _fresh({}).local_steps) == (None, 100)
+    assert _fresh({"local_epochs": 2}).local_steps is None

@@ -3,7 +3,9 @@
 import contextlib
 import gzip
 import io
+import socket
 import zlib
+from http.client import HTTPException
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ IDX_FILES = (
 )  # fmt: skip
 # The two data sets' files have the same names.
 FIRST_LABELS = {"mnist": (5, 0, 4, 1, 9, 2, 1, 3), "fashion-mnist": (9, 0, 0, 3, 0, 2, 7, 2)}
+SILENT_SECONDS = 30  # after which a download is given up
 TORCHVISION = {
     "fashion-mnist": "FashionMNIST", "mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100",
 }  # fmt: skip
@@ -83,11 +86,16 @@ def _torchvision(name: str, folder: Path, train: bool, files: str) -> Any:
     """torchvision checks each file against the official checksum before it opens it."""
     from torchvision import datasets
 
+    usual = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(SILENT_SECONDS)  # torchvision sets none, and takes none
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             return getattr(datasets, TORCHVISION[name])(str(folder), train=train, download=True)
-    except (OSError, RuntimeError, EOFError):
+    except (OSError, RuntimeError, EOFError, HTTPException) as error:
+        cause = str(error).strip().rpartition("\n")[2].rstrip(".") or type(error).__name__
         raise InputError(
-            f"There is no whole copy of {name} in {folder}, and the download failed. "
+            f"There is no whole copy of {name} in {folder}, and the download failed: {cause}. "
             f"Put {files} there, or name their folder with --data-dir."
         ) from None
+    finally:
+        socket.setdefaulttimeout(usual)

@@ -12,11 +12,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
-from fedshift.errors import InputError
+from fedshift.errors import InputError, RunError
 from fedshift.formats import Format, upgraded
 from fedshift.runs.records import Event, NodeResult, NodeResults, RoundRecord, Scores, Summary
 from fedshift.settings import Model, Settings, read_settings, validated
-from fedshift.support.files import csv_text, file_stem, write_atomically
+from fedshift.support.files import CannotWrite, append_line, csv_text, file_stem, write_atomically
 
 CONFIG = "config.toml"
 SUMMARY = "summary.json"
@@ -92,8 +92,12 @@ class RunFolder:
             if self.started:
                 self.forget_replaced()
                 _move_own_entries(self.path, self.path / REPLACED)
-            self.write_settings(settings)
-            (self.path / EVENTS).touch()
+            try:
+                self.write_settings(settings)
+                write_atomically(self.path / EVENTS, "")
+            except CannotWrite as error:
+                self.abandon()
+                raise RunError(f"{error} {error.cure}, and start the run again.") from None
 
     def abandon(self) -> None:
         """Undo `create` for a run that was refused, so that the corrected command can run."""
@@ -166,8 +170,17 @@ class RunFolder:
         write_atomically(self.path / SCORES, scores.model_dump_json())
 
     def append(self, name: str, record: BaseModel) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(record.model_dump_json(exclude_none=True) + "\n")
+        append_line(self.path / name, record.model_dump_json(exclude_none=True))
+
+    def stopped_by(self, error: OSError) -> RunError:
+        """What went wrong, and how much of the run is left."""
+        if isinstance(error, CannotWrite):
+            fault = f"{error} {error.cure}"
+        else:
+            fault = f"The run stopped: {str(error).rstrip('.')}. Put that right"
+        if (self.path / CHECKPOINT).is_file():
+            return RunError(f"{fault}, and resume the run: its last checkpoint is whole.")
+        return RunError(f"{fault}. There is no checkpoint yet, so resuming starts from round 1.")
 
     def rewind(self, rounds: int) -> None:
         """Forget the rounds after a checkpoint, and any line that a kill cut short."""

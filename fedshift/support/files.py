@@ -1,18 +1,49 @@
 """Writing files safely: whole or not at all, and with users' text kept as text."""
 
 import csv
+import errno
 import hashlib
 import io
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
+class CannotWrite(OSError):
+    """A failure to write one of our own files, as against any other fault of the system."""
+
+    @property
+    def cure(self) -> str:
+        return "Make room" if self.errno in (errno.ENOSPC, errno.EDQUOT) else "Put that right"
+
+    def __str__(self) -> str:
+        return f"Cannot write to {self.filename}: {self.strerror}."
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CannotWrite(error.errno, error.strerror or str(error), str(path)) from None
+
+
+def append_line(path: Path, line: str) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(f"{line}\n")
+
+
 def write_atomically(path: Path, content: bytes | str, mode: int = 0o666) -> None:
     """Replace `path` in one step, so that a kill or a full disk leaves the old file whole."""
+    with writing(path):
+        _replace(path, content, mode)
+
+
+def _replace(path: Path, content: bytes | str, mode: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)

@@ -22,10 +22,8 @@ NOT_THE_SERVERS = (
     "ray_address", "classes_per_node", "common_test", "partition", "categorical", "numeric",
     "ignore", "keep_label", "header", "encoding", "thresholds",
 )  # fmt: skip
-# Every message to a real site takes seconds, and real sites come and go.
+# Real sites come and go. How long they train is chosen for the data, as in a simulation.
 DEFAULTS = {
-    "rounds": 10,
-    "local_steps": 100,
     "nodes_per_round": MOST_SITES,
     "eval_every": 0,
     "checkpoint_seconds": 0.0,
@@ -173,9 +171,10 @@ def _fresh(values: dict[str, Any]) -> Settings:
 
 
 def _resumed(earlier: RunFolder, values: dict[str, Any]) -> Settings:
-    stored = earlier.settings()
+    from fedshift.runs.resuming import resumed_settings
+
     if earlier.finished:
         raise InputError(f"{earlier.path} is finished: there is nothing to resume.")
     for name in sorted(values.keys() - RESUME_MAY_CHANGE):
         raise InputError(f"A resumed run keeps its settings. Leave out --{dashed(name)}.")
-    return validated(Settings, stored.model_dump(), values)
+    return validated(Settings, resumed_settings(earlier).model_dump(), values)

@@ -12,6 +12,7 @@ from fedshift.result import Result, load
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.handover import handed_again, named
 from fedshift.runs.records import Event, RoundRecord
+from fedshift.runs.resuming import resumed_settings
 from fedshift.settings import user_path
 from fedshift.support import plugins
 from fedshift_sim import launch
@@ -51,13 +52,17 @@ def resume(run: AnyPath, *, callback: Callback | None = None, **given: Any) -> R
     """Finish the interrupted simulation in the folder `run`, from its last checkpoint.
 
     Give the same `dataset`, `model`, `method` or `estimator` again, if it was a Python object. As
-    in `fedshift resume`, the machine's settings may change, such as `workers`.
+    in `fedshift resume`, the machine's settings may change, such as `workers`, and
+    `dataset` may name the new place of files that have moved.
     """
     folder = RunFolder(user_path(os.fspath(run)))
-    again = {key: given.pop(key) for key in plugins.OBJECT_SETTINGS if key in given}
+    stored = folder.settings() if folder.finished else resumed_settings(folder)
+    moved = stored.dataset != plugins.DATA and isinstance(given.get("dataset"), str | os.PathLike)
+    objects = [key for key in plugins.OBJECT_SETTINGS if not (moved and key == "dataset")]
+    again = {key: given.pop(key) for key in objects if key in given}
     for key in sorted(given.keys() - MACHINE):
         raise InputError(f"A resumed run keeps its settings, so leave {key}= out.")
-    with plugins.handing(handed_again(folder.settings(), again)), _resumable(list(again)):
+    with plugins.handing(handed_again(stored, again)), _resumable(list(again)):
         launch.resume(folder, named(given, {}), _listener(callback))
         return load(folder.path)
 

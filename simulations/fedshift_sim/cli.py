@@ -10,7 +10,11 @@ from fedshift.settings import Settings
 from fedshift_sim.interrupts import resumable
 
 RESUME = "run: fedshift resume"
-MACHINE = ("data_dir", "workers", "threads", "device", "stack", "ray_address", "track")
+# Where a run's data lie, and where it works.
+MACHINE = (
+    "dataset", "partition", "data_dir", "workers", "threads", "device", "stack", "ray_address",
+    "track",
+)  # fmt: skip
 
 
 @click.command()
@@ -38,7 +42,10 @@ def simulate(config: Path | None, out: Path | None, overwrite: bool, **flags: An
     without=[name for name in Settings.model_fields if name not in MACHINE], config=False
 )
 def resume(run: Path, **flags: Any) -> None:
-    """Finish the interrupted simulation in the folder RUN, from its last checkpoint."""
+    """Finish the interrupted simulation in the folder RUN, from its last checkpoint.
+
+    If its data have moved, name their new place. Their content must be the same.
+    """
     from fedshift.report import console
     from fedshift.runs.folder import RunFolder
     from fedshift_sim import launch

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self
 
+from fedshift.data.fingerprint import fingerprints
 from fedshift.data.partition_files import partition_json
 from fedshift.data.sites import Site
 from fedshift.data.sources import holds_sites, load_sites
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.records import Event, Summary
+from fedshift.runs.resuming import check_data
 from fedshift.runs.store import FolderStore
 from fedshift.settings import Settings
 from fedshift.support import plugins
@@ -55,6 +57,8 @@ class Engine:
         with folder.locked():
             settings = folder.settings()
             sites = self.sites(settings)
+            data = fingerprints(sites)
+            check_data(folder, data, settings.dataset)
             with importing():
                 pool = self._pool(settings, sites)
             pool.load(sites, plugins.code_of(settings))

@@ -8,8 +8,18 @@ from fedshift.errors import InputError
 from fedshift.runs.defaults import check_plugins
 from fedshift.runs.folder import RunFolder, fresh_path
 from fedshift.runs.records import Event
-from fedshift.settings import Settings, validated, with_absolute_paths
-from fedshift.support.plugins import OBJECT_SETTINGS, RESUME, SIMULATE, check_handed
+from fedshift.runs.resuming import resumed_settings
+from fedshift.settings import (
+    DATASETS,
+    Settings,
+    names_a_partitioner,
+    user_path,
+    validated,
+    with_absolute_paths,
+)
+from fedshift.support.files import CannotWrite
+from fedshift.support.plugins import DATA, OBJECT_SETTINGS, RESUME, SIMULATE, check_handed
+from fedshift.support.systems import refuse_windows
 from fedshift.tracking import check_installed
 from fedshift_sim.engine import Engine
 from fedshift_sim.interrupts import InterruptedRun
@@ -24,6 +34,7 @@ def start(
     listener: Listener | None = None,
     own_process: bool = False,
 ) -> RunFolder:
+    refuse_windows()
     settings = with_absolute_paths(validated(Settings, values))
     check_handed(settings, OBJECT_SETTINGS, SIMULATE)
     check_plugins(settings)
@@ -49,11 +60,13 @@ def resume(
     own_process: bool = False,
 ) -> None:
     """`machine` holds settings, such as workers, that may differ from those of the first try."""
-    stored = folder.settings()
+    refuse_windows()
+    stored = folder.settings() if folder.finished else resumed_settings(folder)
     settings = with_absolute_paths(validated(Settings, stored.model_dump(), machine))
     if folder.finished:
         return
     check_handed(settings, OBJECT_SETTINGS, RESUME)
+    _check_places(settings, given=machine)
     check_installed(settings)
     with folder.locked():
         folder.write_settings(settings)
@@ -65,8 +78,22 @@ def resume(
         raise
 
 
+def _check_places(settings: Settings, given: Mapping[str, Any]) -> None:
+    files = {} if settings.dataset in (*DATASETS, DATA) else {"dataset": settings.dataset}
+    if settings.partition and not names_a_partitioner(settings.partition):
+        files["partition"] = settings.partition
+    for setting, place in files.items():
+        if setting not in given and not user_path(place).exists():
+            raise InputError(
+                f"This run's {setting} was {place}, which is gone. If it has moved, name its new "
+                f"place with --{setting}: the run checks that the content is the same."
+            )
+
+
 def _run(engine: Engine, folder: RunFolder, listener: Listener | None) -> None:
     try:
         engine.run(folder, listener)
     except KeyboardInterrupt:
         raise InterruptedRun(folder.path) from None
+    except CannotWrite as error:  # before the coordinator took over
+        raise folder.stopped_by(error) from None

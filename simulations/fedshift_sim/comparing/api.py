@@ -15,6 +15,7 @@ from fedshift.runs.compared import COMPARISON, Comparison
 from fedshift.runs.folder import read_record
 from fedshift.runs.handover import named
 from fedshift.support import plugins
+from fedshift.support.systems import refuse_windows
 from fedshift_sim.api import AnyPath, as_path
 from fedshift_sim.comparing.folder import defaults_in
 from fedshift_sim.comparing.host import Host
@@ -39,6 +40,7 @@ def compare(
 
     >>> compare(methods=["fedavg", "iw-erm"], lr=[0.03, 0.1], seeds=3)  # doctest: +SKIP
     """
+    refuse_windows()
     stored, path = given_values(as_path(config), {}), as_path(out)
     if "study" in stored:
         raise InputError(f"{config} is a study. Run it with `fedshift compare --config`.")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fedshift.formats import Format
 from fedshift.runs.compared import COMPARISON, OWN, ComparedRun, Comparison, flat
 from fedshift.runs.folder import RunFolder
+from fedshift.runs.resuming import resumed_settings
 from fedshift.settings import Settings
 from fedshift.support.files import file_stem, slug
 from fedshift_sim.continuing import check_same, earlier
@@ -48,7 +49,7 @@ def prepare(comparison: Comparison, out: Path) -> list[PlannedRun]:
         elif not folder.finished:
             machine = run.settings.model_dump(include=MACHINE_SETTINGS)
             with folder.locked():
-                folder.write_settings(folder.settings().model_copy(update=machine))
+                folder.write_settings(resumed_settings(folder).model_copy(update=machine))
         planned.append(PlannedRun(run.name, folder, run.settings))
     return planned
 

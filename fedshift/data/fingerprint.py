@@ -1,0 +1,48 @@
+"""A digest of a site's rows as they were read, to notice that they changed.
+
+It ignores where the files lie, and the order of their columns. Guesses at the rows can be tested
+against it, so a real site never sends its own.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import numpy as np
+
+from fedshift.data.sites import Rows, Site
+from fedshift.data.tables.columns import FeatureTable
+
+
+def fingerprints(sites: Iterable[Site]) -> dict[str, str]:
+    """By name. A pool that many nodes share is read once, and counts whole for each."""
+    pools: dict[int, str] = {}
+
+    @cache
+    def of_rows(rows: Rows) -> str:
+        if id(rows.pool) not in pools:
+            pools[id(rows.pool)] = _digest(_contents(rows))
+        times = () if rows.times is None else (rows.times,)
+        return _digest([pools[id(rows.pool)], rows.classes, rows.picked, rows.labels, *times])
+
+    return {site.name: _digest([of_rows(site.train), of_rows(site.test)]) for site in sites}
+
+
+def _contents(rows: Rows) -> Iterator[object]:
+    if not isinstance(rows.pool, FeatureTable):
+        yield rows.pool
+        return
+    for name, column in sorted(rows.pool.columns.items()):
+        yield name
+        yield from (part for field, part in vars(column).items() if field != "name")
+
+
+def _digest(parts: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray) and not part.dtype.hasobject:
+            digest.update(f"{part.dtype.str}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            digest.update(repr(part.tolist() if isinstance(part, np.ndarray) else part).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,82 @@
+"""A run goes on only with the settings and the rows that its checkpoint was trained with."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fedshift.errors import InputError
+from fedshift.formats import Format, upgraded
+from fedshift.runs.checkpoint import read_arrays
+from fedshift.runs.folder import CHECKPOINT, CONFIG, RunFolder
+from fedshift.settings import Settings, dashed, read_toml, validated
+from fedshift.support.spelling import listed
+
+# The first three say where the data lie. `check_data` goes by their content.
+MAY_CHANGE = (
+    "dataset", "partition", "data_dir", "workers", "threads", "device", "stack", "ray_address",
+    "round_timeout", "quorum", "checkpoint_seconds", "report", "track",
+)  # fmt: skip
+# Every config.toml that a run ever wrote has these at its two ends.
+FIRST_AND_LAST_KEYS = {"format", "dataset", "report"}
+MOST_CHANGES_SHOWN = 4
+
+
+def recorded(settings: Settings) -> dict[str, Any]:
+    """For a checkpoint. With their format, so that later defaults do not change their meaning."""
+    return {"format": Format.SETTINGS.version} | settings.model_dump(mode="json", exclude_none=True)
+
+
+def resumed_settings(folder: RunFolder) -> Settings:
+    """Those of config.toml, unless it is cut off or edited. Without the file, the checkpoint's."""
+    path, record = folder.path / CONFIG, _progress(folder).get("settings")
+    if not record:
+        settings = folder.settings()
+        if not read_toml(path).keys() >= FIRST_AND_LAST_KEYS:
+            raise InputError(f"{path} is cut off. Put the whole file back, or start a new run.")
+        return settings
+    values = upgraded(Format.SETTINGS, record, folder.path / CHECKPOINT)
+    begun = validated(Settings, {key: values[key] for key in values.keys() - {"format"}})
+    if not path.exists():
+        return begun
+    cure = f"Delete {path} to go on with the checkpoint's settings, or start a new run."
+    try:
+        settings = folder.settings()
+    except InputError as error:
+        raise InputError(f"{error} {cure}") from None
+    changes = [
+        f"{dashed(name)} is {_shown(getattr(settings, name))}, not {_shown(value)}"
+        for name, value in begun
+        if name not in MAY_CHANGE and getattr(settings, name) != value
+    ]
+    if changes:
+        more = len(changes) - MOST_CHANGES_SHOWN
+        shown = "; ".join(changes[:MOST_CHANGES_SHOWN]) + f"; and {more} more" * (more > 0)
+        raise InputError(f"The settings in {path} differ from the checkpoint's: {shown}. {cure}")
+    return settings
+
+
+def check_data(folder: RunFolder, now: Mapping[str, str], source: str) -> None:
+    """`now` has each node's fingerprint. An early checkpoint has only digests of label counts."""
+    before = _progress(folder).get("data") or now
+    if before == now:
+        return
+    if lost := sorted(before.keys() - now.keys()):
+        fault = f"they have no site {listed(lost, 3)}"
+    elif new := sorted(now.keys() - before.keys()):
+        fault = f"the run had no site {listed(new, 3)}"
+    else:
+        changed = [name for name in now if now[name] != before[name]]
+        fault = f"the rows changed{f' at {listed(changed, 3)}' * (len(changed) < len(now))}"
+    raise InputError(
+        f"The data in {source} are not those that this run began with: {fault}. Put the earlier "
+        "files back, or name their place with --dataset."
+    )
+
+
+def _progress(folder: RunFolder) -> dict[str, Any]:
+    path = folder.path / CHECKPOINT
+    return dict(json.loads(read_arrays(path)[1].get("ledger", "{}"))) if path.exists() else {}
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else str(value)
