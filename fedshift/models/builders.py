@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedshift.errors import InputError
+from fedshift.models.edges import CELLS, Edges, feature_count
 from fedshift.models.lenet import LeNet
 from fedshift.settings import suggestion
 from fedshift.support import plugins
@@ -36,6 +37,15 @@ class MaskedDropout(nn.Module):
         if self.training and self.mask is not None:
             return x * self.mask
         return nn.functional.dropout(x, self.rate, self.training)
+
+
+def linear(shape: Shape, classes: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(prod(shape), classes))
+
+
+def edges(shape: Shape, classes: int) -> nn.Module:
+    channels = _image_shape(shape, "edges", smallest=CELLS)[0]
+    return nn.Sequential(Edges(), nn.Linear(feature_count(channels), classes))
 
 
 def mlp(shape: Shape, classes: int, batch_norm: bool = False) -> nn.Module:
@@ -105,6 +115,8 @@ def resnet18(shape: Shape, classes: int) -> nn.Module:
 
 
 MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "linear": linear,
+    "edges": edges,
     "mlp": mlp,
     "mlp-bn": partial(mlp, batch_norm=True),
     "lenet": lenet,

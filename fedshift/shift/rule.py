@@ -32,11 +32,15 @@ class Rule(BaseModel):
     backtest: Backtest | None = None
 
     def quantifier(self, own: Weights) -> Quantifier:
-        """For a site whose file holds `own`: its label `counts` and its `bias`, if it has any."""
+        """For a site whose file holds `own`: any of `counts`, `bias` and `inverse_temperature`."""
+        calibrator = self.calibrator
+        if "inverse_temperature" in own:
+            fitted = {"inverse_temperature": own["inverse_temperature"].item()}
+            calibrator = calibrator.model_copy(update=fitted)
         reference = uniform(len(self.calibrator.bias))
         source = SourceStatistics.unstacked(np.array(self.confusion)) if self.confusion else None
         published = Quantifier(
-            self.calibrator.shifted(own.get("bias", 0 * reference)),
+            calibrator.shifted(own.get("bias", 0 * reference)),
             reference,
             find_estimator(self.estimator, self.options),
             source.reweighted(reference) if source else None,

@@ -1,0 +1,212 @@
+"""A node's local steps with differential privacy: DP-SGD (Abadi et al., 2016)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedshift.errors import InputError, Refusal
+from fedshift.learning import batches
+from fedshift.learning.training import Job, Recipe, Sgd
+from fedshift.models.builders import takes_integers
+from fedshift.models.flat import FlatModel
+from fedshift.support.arrays import Floats
+from fedshift.support.randomness import Randomness
+
+# A row's loss rides along with its gradient: cut at the first, and scaled to end at the second.
+HIGHEST_LOSS, LOSS_LENGTH = 4.0, 0.2
+SENSITIVITY = float(np.hypot(1, LOSS_LENGTH))  # both lengths are in units of the clip
+GRADIENT_VALUES_AT_ONCE = 2**23
+INPUT_VALUES_AT_ONCE = 2**19
+
+RowLosses = Callable[[Tensor, Tensor], Tensor]  # from logits and labels
+
+
+@dataclass(frozen=True)
+class Privacy:
+    """Nothing here may depend on the rows, except through earlier noised releases."""
+
+    rate: float  # each row's chance of being in a step
+    clip: float  # the longest that a row's gradient may be
+    noise: float  # in units of what one row can add
+    rows: float  # about how many the node has
+    counts: Floats  # the same by class, for a method's own loss
+    offset: Floats  # added to the logits, in place of class weights
+    randomness: Randomness
+
+
+def check_model(model: FlatModel, name: str) -> None:
+    """Frozen batch norm is harmless: it keeps the statistics that it came with."""
+    for path, layer in model.module.named_modules():
+        if isinstance(layer, _BatchNorm) and f"{path}.running_mean" not in model.frozen:
+            raise Refusal(
+                f"--epsilon cannot hold: {name} has batch norm, which mixes the rows of a batch. "
+                "Use GroupNorm or LayerNorm in its place."
+            )
+    if takes_integers(model.module):
+        raise Refusal(
+            f"--epsilon cannot hold: {name} takes integers, and one row with an id that it lacks "
+            "would show by making it fail."
+        )
+
+
+def try_model(model: FlatModel, name: str, shape: tuple[int, ...]) -> None:
+    """On a row of zeros, before any site spends on training."""
+    check_model(model, name)
+    model.module.eval()
+    row, losses = torch.zeros(1, *shape), partial(cross_entropy, reduction="none")
+    try:
+        clipped_sums(model, row, torch.zeros(1, dtype=torch.long), losses, clip=1.0)
+    except RuntimeError as error:
+        raise InputError(
+            f"--epsilon needs each row's own gradient, and torch.vmap cannot get it from {name}: "
+            f"{str(error).splitlines()[0]}"
+        ) from None
+
+
+def train_privately(
+    model: FlatModel, job: Job, recipe: Recipe, privacy: Privacy
+) -> tuple[Tensor, float]:
+    """The trained vector and the mean loss, both noised. No row can make this fail."""
+    model.load(job.start)
+    model.module.eval()  # noise does dropout's work, and no buffer may learn from the rows
+    parameters, as_tensor = model.parameters, job.start.new_tensor
+    losses = partial(_row_losses, recipe, as_tensor(privacy.offset), as_tensor(privacy.counts))
+    anchor = model.split(job.start)[: len(parameters)]
+    corrections = [] if job.correction is None else model.split(job.correction)
+    optimiser, mean_loss = Sgd(parameters, recipe), 0.0
+    for _ in range(recipe.steps):
+        grads, loss = _noised_means(model, job.data, recipe, privacy, losses)
+        mean_loss += loss / recipe.steps
+        with torch.no_grad():
+            if recipe.weight_decay:
+                torch._foreach_add_(grads, parameters, alpha=recipe.weight_decay)
+            if recipe.mu:
+                torch._foreach_add_(grads, torch._foreach_sub(parameters, anchor), alpha=recipe.mu)
+            if corrections:
+                torch._foreach_add_(grads, corrections)
+            optimiser.step(grads)
+    trained = model.unpack(model.read(), model.layout.trainable)
+    return model.overlay(job.start, trained), mean_loss
+
+
+def clipped_sums(
+    model: FlatModel, inputs: Tensor, labels: Tensor, losses: RowLosses, clip: float
+) -> tuple[list[Tensor], Tensor]:
+    """The sum of the rows' clipped gradients, and each row's loss. A row that overflows adds 0."""
+    ours = model.built_in and isinstance(model.module, nn.Sequential)
+    plain = ours and all(type(layer) in (nn.Linear, nn.Conv2d) for layer in _trained(model))
+    return (_by_layer if plain else _by_row)(model, inputs, labels, losses, clip)
+
+
+def _noised_means(
+    model: FlatModel, data: batches.TrainingSet, recipe: Recipe, privacy: Privacy, losses: RowLosses
+) -> tuple[list[Tensor], float]:
+    random, clip, size = privacy.randomness, privacy.clip, data.features.shape[1:].numel()
+    rows = np.flatnonzero(random.uniform(len(data.labels)) < privacy.rate)
+    drawn = (random.uniform(batches.FIRST_MASK, len(rows)) * batches.MASK_PATTERNS).astype(np.int64)
+    drawn[batches.ROW], drawn[batches.LABEL] = rows, data.labels[rows]
+    spread, sizes = privacy.noise * SENSITIVITY * clip, [p.numel() for p in model.parameters]
+    noise = spread * random.normal(sum(sizes) + 1)
+    *totals, loss = torch.from_numpy(noise).to(model.device).split([*sizes, 1])
+    step = max(INPUT_VALUES_AT_ONCE // size, 1)
+    for first in range(0, len(rows), step):  # an empty batch still gets its noise
+        part = torch.from_numpy(drawn[:, first : first + step]).to(model.device)
+        inputs = batches.inputs(data.features, part, recipe.augment)
+        sums, each = clipped_sums(model, inputs, part[batches.LABEL], losses, clip)
+        for total, grad in zip(totals, sums, strict=True):
+            total += grad.flatten()
+        loss += (each / HIGHEST_LOSS).nan_to_num(1).clamp(0, 1).double().sum() * LOSS_LENGTH * clip
+    expected = privacy.rate * privacy.rows  # the batch's true size would tell of its rows
+    pairs = zip(totals, model.parameters, strict=True)
+    grads = [(total / expected).to(like.dtype).view(like.shape) for total, like in pairs]
+    return grads, float(loss) / expected * HIGHEST_LOSS / LOSS_LENGTH / clip
+
+
+def _row_losses(
+    recipe: Recipe, offset: Tensor, counts: Tensor, logits: Tensor, labels: Tensor
+) -> Tensor:
+    if (own := recipe.loss) is None:
+        return cross_entropy(logits + offset, labels, reduction="none")
+    # A method's loss gets each row as a batch of its own, so it cannot mix them.
+    alone = torch.vmap(lambda row, label: own(row[None], label[None], counts).sum())
+    losses: Tensor = alone(logits + offset, labels)
+    return losses
+
+
+def _by_layer(
+    model: FlatModel, inputs: Tensor, labels: Tensor, losses: RowLosses, clip: float
+) -> tuple[list[Tensor], Tensor]:
+    """For our own models, which use each layer once. A linear layer's gradient is an outer
+    product, so its length is known without forming it (Goodfellow, 2015).
+    """
+    layers, seen, values = _trained(model), {}, inputs.contiguous()
+    for layer in model.module.children():
+        seen[layer] = values.detach(), (values := layer(values))
+    each = losses(values, labels)
+    backward = torch.autograd.grad(each.sum(), [seen[layer][1] for layer in layers])
+    squares, outer, formed = torch.zeros_like(each, dtype=torch.float64), [], {}
+    for layer, out in zip(layers, backward, strict=True):
+        into = seen[layer][0]
+        if isinstance(layer, nn.Linear):
+            outer.append((layer, into, out))
+            squares += _squares(out) * (_squares(into) + 1)
+        else:
+            from opacus.grad_sample.conv import compute_conv_grad_sample
+
+            formed |= compute_conv_grad_sample(layer, [into], out)
+    factors = _factors(squares + sum(map(_squares, formed.values())), clip)
+    sums = {parameter: _weighted(factors, rows) for parameter, rows in formed.items()}
+    for layer, into, out in outer:
+        scaled = _finite(out, factors) * factors[:, None]
+        sums |= {layer.weight: scaled.T @ _finite(into, factors), layer.bias: scaled.sum(0)}
+    return [sums[parameter] for parameter in model.parameters], each.detach()
+
+
+def _by_row(
+    model: FlatModel, inputs: Tensor, labels: Tensor, losses: RowLosses, clip: float
+) -> tuple[list[Tensor], Tensor]:
+    """For any model: it sees each row alone, so no layer of it can mix them."""
+    arrays = {name: model.tensors[name].detach() for name in model.layout.trainable}
+
+    def loss(arrays: dict[str, Tensor], row: Tensor, label: Tensor) -> Tensor:
+        logits = torch.func.functional_call(model.module, arrays, row[None])
+        return losses(logits, label[None]).sum()
+
+    by_row = torch.vmap(torch.func.grad_and_value(loss), (None, 0, 0), randomness="different")
+    sums, each = [torch.zeros_like(array) for array in arrays.values()], []
+    step = max(GRADIENT_VALUES_AT_ONCE // model.trainable_size, 1)
+    for rows, own in zip(inputs.contiguous().split(step), labels.split(step), strict=True):
+        grads, values = by_row(arrays, rows, own)
+        factors = _factors(torch.stack([_squares(grad) for grad in grads.values()]).sum(0), clip)
+        torch._foreach_add_(sums, [_weighted(factors, grad) for grad in grads.values()])
+        each.append(values)
+    return sums, torch.cat(each)
+
+
+def _trained(model: FlatModel) -> list[nn.Module]:
+    return [layer for layer in model.module.children() if list(layer.parameters())]
+
+
+def _squares(rows: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(rows.reshape(len(rows), -1), dim=1).double()
+    return lengths**2
+
+
+def _factors(squares: Tensor, clip: float) -> Tensor:
+    """Slightly short, for the rounding of float32."""
+    return (clip * (1 - 1e-4) / squares.sqrt()).clamp(max=1).nan_to_num(0).float()
+
+
+def _finite(rows: Tensor, factors: Tensor) -> Tensor:
+    """Zero times infinity would spoil the sum, and so give the row away."""
+    return rows if factors.all() else rows.nan_to_num(0, 0, 0)
+
+
+def _weighted(factors: Tensor, rows: Tensor) -> Tensor:
+    return torch.tensordot(factors, _finite(rows, factors), dims=1)
