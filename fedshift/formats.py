@@ -27,6 +27,7 @@ class Format(Enum):
     SERVER = auto()  # server.toml, registry.json and enrolled.json
     BUNDLE = auto()
     JOINED = auto()  # a site's joined.json
+    JOURNAL = auto()  # a site's secure.sqlite
 
     @property
     def version(self) -> int:
@@ -89,6 +90,7 @@ UPGRADES: dict[Format, list[Step]] = {
     Format.SERVER: [],
     Format.BUNDLE: [],
     Format.JOINED: [],
+    Format.JOURNAL: [],
 }
 
 

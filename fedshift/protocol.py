@@ -2,7 +2,8 @@
 
 What the server works with comes as sums, of which it gets the total. A body of JSON in a reply is a
 disclosure: what is one site's by nature. `train` and `query.ratio` use Flower's usual records too,
-so that a plain ClientApp can answer them.
+so that a plain ClientApp can answer them. Under --secure and --epsilon, disclosures other than
+names are withheld: see the client's `outbox`.
 """
 
 import json
@@ -15,7 +16,7 @@ from typing import Annotated, Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from fedshift.aggregation.census import Census
 from fedshift.aggregation.sums import prefixed
@@ -34,6 +35,7 @@ from fedshift.support.flower_constants import SType
 from fedshift.support.versions import own_version
 
 JOIN = "query.join"  # → Introduction, and sums until the schema stands
+STATISTICS = "query.statistics"  # → those sums, under --secure
 CENSUS = "query.census"  # → sums
 RATIO = "query.ratio"  # RuleRequest → sums, and a Ratio
 CALIBRATE = "query.calibrate"  # CalibrationRequest → sums
@@ -47,6 +49,7 @@ NOTICE = "query.notice"  # Notice → nothing
 HOPELESS_LOSS = 1e6  # a mean cross-entropy this large does not recover, though it is finite
 
 Config = Mapping[str, Any]
+Hex = Annotated[str, Field(pattern="^([0-9a-f]{2})*$", max_length=1024)]
 ERROR_CODES: dict[int, type[FedshiftError]] = {100: InputError, 101: DivergedError, 102: RunError}
 
 
@@ -64,10 +67,23 @@ class Plan(Body):
     data_schema: Schema | None = None  # None until the nodes have joined
 
 
+class Voucher(Body):
+    """A site's public key for this run. A real site signs it with the key that it enrolled with."""
+
+    key: Annotated[Hex, Field(min_length=64, max_length=64)]
+    identity: Hex = ""
+    signature: Hex = ""
+
+    def signed_text(self, run: str) -> bytes:
+        return f"fedshift secure sums {self.key} {run}".encode()
+
+
 class Introduction(Body):
     name: str
     disclosure: Disclosure
     federation_size: int | None = None  # known to simulated nodes
+    voucher: Voucher | None = None  # under --secure, with the shapes of its sums, which come later
+    shapes: dict[str, tuple[NonNegativeInt, ...]] = {}
 
 
 class Notice(Body):
@@ -95,11 +111,15 @@ class RuleRequest(Request):
 class Score(Body):
     accuracy: Annotated[float, Field(ge=0, le=1)] | None
 
+    def sums(self) -> Weights:
+        return {} if self.accuracy is None else {"accuracy": np.array([self.accuracy, 1])}
+
 
 class FinishRequest(Request):
     rule: Rule
     histograms: list[list[list[float]]] | None = None
     tallied: list[int] = []  # the classes to count by name
+    pooled_mix: list[float] = []  # of all training rows
 
     def card(self, settings: Settings, schema: Schema, private: Collection[str]) -> ModelCard:
         return ModelCard(
@@ -232,7 +252,7 @@ def _encode(array: NDArray[Any]) -> Array:
 
 
 def _decode(array: Array) -> NDArray[Any]:
-    if array.stype == SType.NUMPY and array.dtype in ("float32", "float64"):
+    if array.stype == SType.NUMPY and array.dtype in ("float32", "float64", "uint64"):
         header = _npy_header(array.dtype, tuple(array.shape))
         if array.data.startswith(header):
             values = np.frombuffer(array.data, array.dtype, offset=len(header))

@@ -140,6 +140,7 @@ class Settings(BaseModel):
     eval_every: int | None = option(None, "Rounds between evaluations; 0 for the last only.", ge=0)
     seed: int = option(0, "Fixes partitions, weights and batches.", ge=0, lt=2**62)
 
+    secure: bool = option(False, "Secure aggregation: the coordinator gets only sums over sites.")
     epsilon: float | None = option(
         None, "Differential privacy: the most ε that a site's rows spend in a run.", ge=0.01, le=1e3
     )
@@ -204,6 +205,11 @@ class Settings(BaseModel):
                 f"--local-epochs and {other} both say how much a node trains. Leave one out."
             )
         return self
+
+    @property
+    def withholds(self) -> bool:
+        """Whether each site's own ratio and results stay at home."""
+        return self.secure or self.epsilon is not None
 
     def to_toml(self) -> str:
         values = {"format": Format.SETTINGS.version} | self.model_dump(exclude_none=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedshift import protocol
+from fedshift import protocol, secure_protocol
 from fedshift.aggregation.census import census_sums
 from fedshift.data import sources
 from fedshift.data.description import describe
@@ -23,6 +23,8 @@ from fedshift.settings import Settings
 from fedshift.support.files import file_stem
 from fedshift_client.inspection import telling
 from fedshift_client.node import Node
+from fedshift_client.outbox import Outbox
+from fedshift_client.sent_log import log_sent
 from fedshift_client.terms import Terms
 from fedshift_client.unchanged import check_class_counts, note_class_counts
 
@@ -31,6 +33,7 @@ Locate = Callable[[Context, Plan], Node]
 # Named, not imported: Flower may start a process for each message, and joining needs no PyTorch.
 HANDLERS = {
     protocol.JOIN: "fedshift_client.app:join",
+    protocol.STATISTICS: "fedshift_client.app:join",
     protocol.CENSUS: "fedshift_client.app:census",
     protocol.RATIO: "fedshift_client.estimation:ratio",
     protocol.ASSESS: "fedshift_client.estimation:assess",
@@ -46,9 +49,9 @@ OWN_PATHS = Settings().model_dump(include={"dataset", "data_dir", "partition"})
 def build_app(locate: Locate) -> ClientApp:
     """A ClientApp for nodes that `locate` finds."""
     client_app = ClientApp()
-    for message_type, handler in HANDLERS.items():
+    for message_type in (*HANDLERS, *secure_protocol.STEPS):
         category, _, action = message_type.partition(".")
-        getattr(client_app, category)(action or "default")(partial(_answer, locate, handler))
+        getattr(client_app, category)(action or "default")(partial(_answer, locate))
     return client_app
 
 
@@ -100,7 +103,15 @@ def _simulated_nodes(plan_text: str, supernodes: int) -> list[Node]:
     return [Node(site, plan, FolderStore(Path(plan.out or "")), sites) for site in sites]
 
 
-def _answer(locate: Locate, handler: str, message: Message, context: Context) -> Message:
+def _answer(locate: Locate, message: Message, context: Context) -> Message:
+    reply = _reply(locate, message, context)
+    if _is_real_site(context):
+        log_sent(Path(str(context.node_config["folder"])), message, reply)
+    return reply
+
+
+def _reply(locate: Locate, message: Message, context: Context) -> Message:
+    kind, asked = message.metadata.message_type, message.content
     try:
         with _agreed(context, protocol.config_of(message.content)["plan"]) as plan:
             node = locate(context, plan)
@@ -108,7 +119,11 @@ def _answer(locate: Locate, handler: str, message: Message, context: Context) ->
                 joining = message.metadata.message_type == protocol.JOIN
                 guard = note_class_counts if joining else check_class_counts
                 guard(node.site.train, _run_folder(context, node.plan))
-            return Message(pkgutil.resolve_name(handler)(node, message.content), reply_to=message)
+            outbox = Outbox.of(node, context.node_config)
+            if kind in secure_protocol.STEPS:
+                return Message(outbox.step(kind, asked), reply_to=message)
+            reply = pkgutil.resolve_name(HANDLERS[kind])(node, asked)
+            return Message(outbox.outgoing(kind, asked, reply), reply_to=message)
     except Exception as error:
         told = explained(error)
         if _is_real_site(context):

@@ -23,7 +23,7 @@ def telling(node: Node) -> Telling:
         told = replace(told, classes={rows.classes[label] for label in np.unique(rows.labels)})
     if node.peers and node.settings.thresholds == "total":
         return replace(told, fewest_numbers=1, common=_common(tuple(node.peers)))
-    return told
+    return replace(told, fewest_numbers=1) if node.settings.secure else told
 
 
 def data_cautions(node: Node, in_full: bool) -> list[Caution]:

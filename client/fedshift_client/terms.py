@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from fedshift import methods
+from fedshift.errors import Refusal
 from fedshift.protocol import Plan, read_plan
 from fedshift.settings import ESTIMATORS
 from fedshift.support import plugins
@@ -20,6 +21,9 @@ class Terms(BaseModel):
 
     allow: frozenset[str] = frozenset()  # code and encoders that the coordinator may name
     pins: frozenset[str] = frozenset()  # the only peers to share a secure sum with, if any
+    require_secure: bool = False
+    min_sites: int | None = None  # in any sum that it joins
+    keep_results_private: bool = False
 
     @classmethod
     def of(cls, node_config: Mapping[str, Any]) -> "Terms":
@@ -41,6 +45,24 @@ class Terms(BaseModel):
 
     def check(self, plan: Plan) -> None:
         """Raises a `Refusal`, which the coordinator sees, for a run that breaks a term."""
+        if plan.settings.secure:
+            return
+        flags = {
+            "require-secure": self.require_secure,
+            "min-sites": self.min_sites,
+            "pin": self.pins,
+        }
+        for flag in filter(flags.get, flags):
+            raise Refusal(f"It joins only secure sums (--{flag}). Run with --secure.")
+        if methods.find_method(plan.settings.method).estimates_shift:
+            self.check_open_ratio()
+
+    def check_open_ratio(self) -> None:
+        if self.keep_results_private:
+            raise Refusal(
+                "It keeps its results private (--keep-results-private), and this run would see its "
+                "estimated class mix. Run with --secure."
+            )
 
 
 def _foreign_names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

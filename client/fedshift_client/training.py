@@ -113,7 +113,7 @@ class _Round:
     def fuses(self) -> bool:
         """Privacy needs each node's own update, and so does a method with state or a correction."""
         settings = self.settings
-        private = getattr(settings, "secure", False) or settings.epsilon is not None
+        private = settings.withholds
         apart = private or self.keeps_state or overrides(self.method, "correction")
         return not apart and settings.stack != 1 and can_fuse(self.model, self.recipe)
 

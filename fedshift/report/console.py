@@ -14,6 +14,7 @@ from fedshift.report.table import percent
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.records import Event, NodeResults, RoundRecord, Summary
 from fedshift.support.files import printable
+from fedshift.support.spelling import listed
 
 MOST_CLASSES_SHOWN, MOST_SITES_SHOWN = 20, 8
 FIGURES = {
@@ -74,7 +75,10 @@ def show_result(folder: RunFolder) -> None:
     for key, title in FIGURES.items():
         if (value := getattr(summary, key)) is not None:
             console.print(f"{title:<24} {value:.3f}")
-    if unscored := [node.node for node in results.nodes if node.accuracy is None]:
+    if results.withheld:
+        whose = "each site" if results.totals_only else listed(results.withheld)
+        console.print(printable(f"The results of {whose} stay at home."))
+    elif unscored := [node.node for node in results.nodes if node.accuracy is None]:
         where = "any node" if len(unscored) == len(results.nodes) else ", ".join(unscored[:10])
         console.print(
             printable(
@@ -86,7 +90,12 @@ def show_result(folder: RunFolder) -> None:
         console.print(printable(f"Replies missed or refused: {missed}"))
     console.print()
     answered = folder.scores().real_sites and any(node.prevalence for node in results.nodes)
-    table = _answer_table(results, summary) if answered else _mix_table(results)
+    answered &= not results.totals_only
+    table = (
+        _answer_table(results, summary)
+        if answered and not results.totals_only
+        else _mix_table(results)
+    )
     console.print(table, soft_wrap=False)
     console.print(f"\nDone in {summary.seconds:.0f} s. Run folder: {folder.path}")
 

@@ -13,13 +13,14 @@ from fedshift.report.mixes import MOST_BARS, commonest_classes, mixes_plot, prev
 from fedshift.report.page import Fragment, Plot, Section, write_page
 from fedshift.report.scores import accuracy_plot, curves_plot
 from fedshift.report.table import Table, counted, duration, score
+from fedshift.report.totals import mix_section, scores_section
 from fedshift.report.worth import adapting_section, federating_section
 from fedshift.runs.card import ModelCard
 from fedshift.runs.folder import MODEL_CARD, RunFolder, read_record
 from fedshift.runs.records import NodeResult, NodeResults, Scores, Summary
 from fedshift.settings import DATASETS, Settings, dashed
 from fedshift.support import plugins
-from fedshift.support.spelling import natural_order
+from fedshift.support.spelling import listed, natural_order
 
 # These describe a scenario, which real sites have none of.
 DEALING = (
@@ -30,7 +31,29 @@ DEALING = (
 def write_run_report(folder: RunFolder, summary: Summary, pdf: bool = False) -> None:
     """Write report.html and figures/. Every run does this, so PDFs come only on request."""
     scores = folder.scores()
-    (_owners_page if scores.real_sites else _researchers_page)(folder, summary, scores, pdf)
+    page = _owners_page if scores.real_sites else _researchers_page
+    (_totals_page if folder.nodes().totals_only else page)(folder, summary, scores, pdf)
+
+
+def _totals_page(folder: RunFolder, summary: Summary, scores: Scores, pdf: bool) -> None:
+    settings, results = folder.settings(), folder.nodes()
+    unused = (*DEALING, *(("dataset",) if settings.dataset in DATASETS else ()))
+    sections = [
+        mix_section(results.nodes[0], results.classes, summary.nodes),
+        scores_section(summary, scores),
+        *score_sections(results, scores, settings),
+        Section("Training", _curves(folder, summary), folded=True),
+        Section("Settings", [settings_table(settings, unused if scores.real_sites else ())], True),
+    ]
+    write_page(
+        folder.path,
+        f"Totals over {counted(summary.nodes, 'site')}",
+        sections,
+        subtitle=f"{len(results.classes):,} classes, {title_of(summary.method)} with model "
+        f"{settings.model}, {counted(summary.rounds, 'round')}, {duration(summary.seconds)}",
+        notices=run_warnings(folder, summary),
+        pdf=pdf,
+    )
 
 
 def _owners_page(folder: RunFolder, summary: Summary, scores: Scores, pdf: bool) -> None:
@@ -115,6 +138,8 @@ def run_notes(folder: RunFolder, summary: Summary) -> list[str]:
         for node, times in summary.dropped.items()
         if times
     ]
+    if (results := folder.nodes()).withheld and not results.totals_only:
+        texts += [f"The results of {listed(results.withheld)} stay at home, and are not counted."]
     return list(dict.fromkeys(texts))
 
 

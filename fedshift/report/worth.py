@@ -56,7 +56,7 @@ def adapting_section(
     scored = scored[~np.isnan(scored).any(axis=1)]
     accuracy, spread = _judged(scored[:, 0], scored[:, 1], scores.variances[0])
     parts = [f"Accuracy is {score(before)} before adapting and {score(after)} after. {spread}"]
-    parts.append(" ".join(_prevalence(summary)))
+    parts.append(" ".join(prevalence_sentences(summary)))
     # The estimate has to beat the better of the two answers that need no estimate.
     rivals = [_errors(results, "train_mix"), _errors(results, "counted_mix")]
     prevalence = min((_closer(errors) for errors in rivals if errors), default=None)
@@ -162,7 +162,7 @@ def _verdict(accuracy: int, prevalence: int | None) -> str:
     return f"{word}: {', '.join(findings)}."
 
 
-def _prevalence(summary: Summary) -> Iterator[str]:
+def prevalence_sentences(summary: Summary) -> Iterator[str]:
     yield f"The estimated prevalence has an error of {score(summary.prevalence_error)}."
     if summary.last_mix_error is not None and summary.count_error is not None:
         yield (

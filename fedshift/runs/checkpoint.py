@@ -29,7 +29,8 @@ class Progress(BaseModel):
     nodes: dict[str, str] = {}  # a digest of the label counts that each joined with
     counted: list[str] = []  # those that have trained toward the method's state
     test_prior_sum: list[float] = []  # of the nodes' estimates
-    test_priors: dict[str, list[float]] = {}  # each of those, as disclosed for the report
+    test_priors: dict[str, list[float]] = {}  # each of those, if disclosed for the report
+    censuses: dict[bool, list[list[float]]] = {}  # of a secure run, which must not count again
     backtest: Backtest | None = None
     accepted: dict[str, int] = {}
     dropped: dict[str, int] = {}

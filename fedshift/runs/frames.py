@@ -71,7 +71,7 @@ def grouped_prevalence(groups: Sequence[Group], classes: Sequence[str]) -> pd.Da
 
 def predictions(run: Path, results: NodeResults, numbered: bool) -> pd.DataFrame:
     """All sites' files. Rows that are `numbered` for want of an id count from 0, like `iloc`."""
-    paths = {node.node: run / predictions_path(node.node) for node in results.nodes}
+    paths = {name: run / predictions_path(name) for name in results.names}
     files = {
         site: pd.read_csv(path, dtype={0: str, 1: str}, keep_default_na=False)
         for site, path in paths.items()

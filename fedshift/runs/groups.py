@@ -107,7 +107,7 @@ def _parts(
     run: Path, card: ModelCard, new: NewRows, site: str | None
 ) -> tuple[list[_Part], list[str]]:
     # A real site's folder has no list of the run's sites.
-    names = [node.node for node in RunFolder(run).nodes().nodes] if (run / NODES).is_file() else []
+    names = RunFolder(run).nodes().names if (run / NODES).is_file() else []
     known = {key(name): name for name in names}
     if site is not None and site not in names:
         site = known.get(key(site), site)

@@ -78,6 +78,12 @@ class NodeResults(BaseModel):
     format: int = Format.RECORDS.version
     classes: list[str]
     nodes: list[NodeResult]
+    withheld: list[str] = []  # the sites whose own results stayed at home
+    totals_only: bool = False  # all did, and the one row of `nodes` is over all sites
+
+    @property
+    def names(self) -> list[str]:
+        return self.withheld if self.totals_only else [n.node for n in self.nodes] + self.withheld
 
 
 class Alone(BaseModel):

@@ -24,6 +24,10 @@ def site_model_path(node: str) -> str:
     return f"sites/{file_stem(node)}.safetensors"
 
 
+def site_result_path(node: str) -> str:
+    return f"sites/{file_stem(node)}.json"
+
+
 def predictions_path(node: str) -> str:
     return f"predictions/{file_stem(node)}.csv"
 

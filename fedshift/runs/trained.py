@@ -120,7 +120,7 @@ def _site_arrays(folder: Path, site: str) -> Weights:
         stored = {"format": int(text) if text.isdecimal() else text, "arrays": arrays}
         return dict(upgraded(Format.SITE, stored, path)["arrays"])
     if (folder / NODES).is_file():
-        names = [node.node for node in RunFolder(folder).nodes().nodes]
+        names = RunFolder(folder).nodes().names
         if site not in names:
             raise InputError(f"This run has no site called {site}.{suggestion(site, names)}")
     elif path.parent.is_dir():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from flwr.app import RecordDict
 
 from fedshift import protocol
+from fedshift.aggregation.fixed_point import Shapes
 from fedshift.aggregation.sums import add
 from fedshift.data.agreement import agree, check_fits, notes
 from fedshift.data.description import Disclosure, by_name
@@ -30,7 +31,9 @@ class Admission:
 
     federation: Federation
     enrolled: Enrolled | None
+    secure: bool = False
     schema: Schema | None = None
+    _shapes: dict[Member, Shapes] = field(default_factory=dict)  # of the sums still to come
     _tries: Counter[int] = field(default_factory=Counter)
     _size: int | None = None
     _refusals: dict[str, str] = field(default_factory=dict)  # what each site was last told
@@ -53,6 +56,9 @@ class Admission:
                     break
             time.sleep(POLL_SECONDS)
         self._check_quorum(len(introduced))
+        if self.secure and self.schema is None:
+            introduced, total = self._statistics(introduced)
+            self._agree(introduced, total)
         while self.schema is None:
             try:
                 self._agree(introduced, total)
@@ -82,6 +88,23 @@ class Admission:
         for name, reason in self._refusals.items():
             raise InputError(f"{few} Lower --quorum, or have {name} mend its data: {reason}")
         raise RunError(f"{few} Start the others, or lower --quorum.")
+
+    def _statistics(
+        self, introduced: dict[Member, Disclosure]
+    ) -> tuple[dict[Member, Disclosure], Sums]:
+        """One secure sum. Misfits go first: a second sum without them would expose theirs."""
+        unfit = self._refuse_misfits(introduced) if self.enrolled else set()
+        fit = {member: told for member, told in introduced.items() if member not in unfit}
+        self._check_quorum(len(fit))
+        if not (labelled := [member for member, told in fit.items() if told.classes]):
+            return fit, {}
+        shapes = {name: shape for m in labelled for name, shape in self._shapes[m].items()}
+        question = self.federation.question(
+            protocol.STATISTICS, "joining", {member: {} for member in labelled}, {}, shapes
+        )
+        total, senders = self.federation.total(question, lambda member, content: {})
+        silent = set(labelled) - set(senders)
+        return {member: told for member, told in fit.items() if member not in silent}, total
 
     def _agree(self, introduced: Mapping[Member, Disclosure], total: Sums) -> None:
         told = {member.name: disclosure for member, disclosure in introduced.items()}
@@ -129,7 +152,9 @@ class Admission:
 
         def read(member: Member, content: RecordDict) -> Weights:
             told[member] = self._disclosure(member, protocol.body_of(content, Introduction))
-            return {} if self.schema else by_name(told[member], protocol.sums_of(content))
+            if self.schema or self.secure:
+                return {}
+            return by_name(told[member], protocol.sums_of(content))
 
         total, senders = self.federation.total(question, read, required=names is None)
         faults = {m: fault for m in senders if (fault := self._fault(m, told[m]))}
@@ -139,6 +164,9 @@ class Admission:
     def _disclosure(self, member: Member, introduction: Introduction) -> Disclosure:
         if self.enrolled is None:
             member.name, self._size = introduction.name, introduction.federation_size
+        if self.secure and introduction.voucher is None:
+            raise ValueError("it sent no key for secure sums")
+        member.voucher, self._shapes[member] = introduction.voucher, introduction.shapes
         return introduction.disclosure
 
     def _fault(self, member: Member, told: Disclosure) -> InputError | None:
@@ -165,7 +193,7 @@ class Admission:
             member = self.federation.members.setdefault(newcomer.name, newcomer)
             member.node_id, member.digest = newcomer.node_id, told.digest
             member.labelled, member.timed = bool(told.classes), told.timed
-            member.has_test_rows = told.has_test_rows
+            member.has_test_rows, member.voucher = told.has_test_rows, newcomer.voucher
         if self.enrolled is None:
             return
         enrolled = self.enrolled()

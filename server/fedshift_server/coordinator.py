@@ -4,7 +4,6 @@ import math
 import secrets
 import time
 from collections.abc import Callable
-from statistics import fmean
 
 from flwr.serverapp import Grid
 
@@ -12,6 +11,7 @@ from fedshift import protocol
 from fedshift.errors import FedshiftError, RunError
 from fedshift.learning.schedule import cosine
 from fedshift.protocol import Instruction, Plan, Update
+from fedshift.runs import totals
 from fedshift.runs.checkpoint import Checkpoint, Progress
 from fedshift.runs.defaults import method_of, resolve
 from fedshift.runs.folder import CHECKPOINT, EVENTS, METRICS, SUMMARY, RunFolder
@@ -22,10 +22,11 @@ from fedshift.shift.weights import shares
 from fedshift.tracking import tracked
 from fedshift_server import checks
 from fedshift_server.admission import Admission, Enrolled
+from fedshift_server.counting import Counting
 from fedshift_server.estimation import Estimation
 from fedshift_server.federation import Federation, Member
-from fedshift_server.queries import take_census
 from fedshift_server.rounds import Rounds
+from fedshift_server.secure import SecureFederation
 from fedshift_server.summary import summarise
 
 LARGEST_WEIGHT = 1e4
@@ -47,13 +48,13 @@ class Coordinator:
         self.folder, self.listener, self.settings = folder, listener, folder.settings()
         self.simulated = enrolled is None
         self.started = started or time.monotonic()
-        self.federation = Federation(
+        self.federation = (SecureFederation if self.settings.secure else Federation)(
             grid,
             timeout=None if self.simulated else self.settings.round_timeout,
             quorum=1.0 if self.simulated else self.settings.quorum,
             warn=lambda text: self._tell(Event(kind="warning", text=text)),
         )
-        self.admission = Admission(self.federation, enrolled)
+        self.admission = Admission(self.federation, enrolled, self.settings.secure)
 
     def run(self) -> Summary:
         try:
@@ -89,7 +90,10 @@ class Coordinator:
         self._announce(name)
         schema = self.admission.open(self.settings.round_timeout)
         self._announce(name)
-        census, counted = take_census(federation, len(schema.classes), early=False)
+        censuses = before.censuses if before else {}
+        kept = censuses if self.settings.secure else None
+        counting = Counting(federation, len(schema.classes), kept)
+        census = counting.census(early=False)
         nodes, rows = len(federation.ranked()), int(census.counts.sum())
         settings = resolve(self.settings, schema.shape, nodes, rows)
         self.start = start = start_of(settings, schema, bool(before), federation.warn)
@@ -100,6 +104,7 @@ class Coordinator:
         self.folder.write_settings(settings)
         self._announce(name)
         self.progress = before or Progress(run=name, data_schema=schema)
+        self.progress.censuses = censuses
         if saved:
             self.started -= self.progress.seconds
             federation.bytes_received = self.progress.bytes_sent
@@ -111,9 +116,7 @@ class Coordinator:
                 checks.check_room(settings, self.rounds, self.folder.path)
             for warning in checks.warnings(self.rounds.method, census, schema.classes):
                 federation.warn(warning)
-        self.estimation = Estimation(
-            federation, self.rounds, self.progress, census, counted, self._stage
-        )
+        self.estimation = Estimation(federation, self.rounds, self.progress, counting, self._stage)
         self._stage(
             f"{settings.method} with {settings.model} on {nodes} nodes: "
             f"{rows:,} training rows of {len(schema.classes)} classes"
@@ -122,17 +125,17 @@ class Coordinator:
     def _train(self) -> None:
         settings, rounds = self.settings, self.settings.rounds or 0
         last_saved = -math.inf
+        # Sites refuse to repeat a secure round with other sites, so a resume must not go back.
+        pause = 0 if settings.secure and not self.simulated else settings.checkpoint_seconds
         for number in range(self.progress.round + 1, rounds + 1):
             self._roll_call()
             if self.estimation.before_round(number):
                 self._checkpoint()  # so that a resumed run asks for no ratio twice
             record = self._round(number)
             if settings.eval_every and (number == rounds or number % settings.eval_every == 0):
-                accuracies = self.estimation.queries().accuracies()
-                record.accuracy = fmean(accuracies) if accuracies else None
-                record.worst_node_accuracy = min(accuracies, default=None)
+                record.accuracy, record.worst_node_accuracy = self.estimation.queries().accuracies()
             self.folder.append(METRICS, record)
-            if number == rounds or time.monotonic() - last_saved >= settings.checkpoint_seconds:
+            if number == rounds or time.monotonic() - last_saved >= pause:
                 self._checkpoint()
                 last_saved = time.monotonic()
             self._tell(Event(kind="round", record=record, rounds=rounds))
@@ -152,6 +155,8 @@ class Coordinator:
             ),
             lambda member, content: rounds.checked(Update.read(content), member),
         )
+        if settings.secure:
+            rounds.check_total(total, len(senders))
         rounds.advance(number, total, senders, len(members))
         self.progress.round = number
         loss, seconds = float(total["loss"]) / len(senders), time.perf_counter() - begun
@@ -171,20 +176,29 @@ class Coordinator:
         queries, request = self.estimation.conclude()
         self._stage("Evaluating" if settings.adapt == "none" else "Adapting and evaluating")
         nodes, cautions = [], [] if settings.adapt == "none" else list(request.rule.cautions())
-        outcomes, scores = queries.outcomes(request)
+        found = queries.outcomes(request)
+        outcomes, scores, undisclosed = found.disclosed, found.scores, found.undisclosed
         for member, outcome in outcomes.items():
-            own = {"node": member.name, "estimated_mix": self.progress.test_priors.get(member.name)}
+            estimated = self.progress.test_priors.get(member.name) or None
+            own = {"node": member.name, "estimated_mix": estimated}
             nodes.append(outcome.result.model_copy(update=own))
         cautions += gathered({m.name: o.cautions for m, o in outcomes.items()}, self.simulated)
+        cautions += totals.counted_cautions(undisclosed)
         for line in lines(cautions):
             self._tell(Event(kind="caution", text=line))
         self._update_progress()
         card = request.card(settings, schema, self.rounds.private)
         card.write(self.start.frozen | self.rounds.model, FolderStore(self.folder.path))
-        self.folder.write_nodes(NodeResults(classes=list(schema.classes), nodes=nodes))
+        results = NodeResults(
+            classes=list(schema.classes),
+            nodes=nodes or [totals.all_sites(undisclosed, queries.census.counts)],
+            withheld=[member.name for member in found.withheld],
+            totals_only=not nodes,
+        )
+        self.folder.write_nodes(results)
         self.folder.write_scores(scores)
         pooled, rounds = shares(queries.census.counts), self.folder.rounds()
-        summary = summarise(settings, self.progress, nodes, rounds, pooled, cautions)
+        summary = summarise(settings, self.progress, nodes, undisclosed, rounds, pooled, cautions)
         if settings.report:
             from fedshift.report import write_run_report
 

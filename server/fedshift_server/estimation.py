@@ -15,8 +15,9 @@ from fedshift.protocol import FinishRequest
 from fedshift.runs.checkpoint import Progress
 from fedshift.runs.defaults import uses_shared_predictor
 from fedshift_server.admission import MOST_TRIES
+from fedshift_server.counting import Counting
 from fedshift_server.federation import Federation, Member
-from fedshift_server.queries import Queries, take_census
+from fedshift_server.queries import Queries
 from fedshift_server.rounds import Rounds
 
 
@@ -25,8 +26,7 @@ class Estimation:
     federation: Federation
     rounds: Rounds
     progress: Progress
-    labels: Census
-    counted: set[Member]  # those in `labels`
+    counting: Counting
     stage: Callable[[str], None]
     early: bool = False  # whether `labels` and the training leave out the latest rows
 
@@ -34,7 +34,7 @@ class Estimation:
         settings = self.settings = self.rounds.method.settings
         self._shared = uses_shared_predictor(settings)
         self._predictor_rounds = min(settings.predictor_rounds or 0, settings.rounds or 0)
-        self._missed_counts: Counter[Member] = Counter()
+        self.labels = self.counting.census(early=False)
         self._tries: Counter[Member] = Counter()
         estimates = self._shared or settings.adapt != "none"
         timed = any(member.timed for member in self.federation.labelled())
@@ -76,18 +76,16 @@ class Estimation:
         return queries, queries.last_request(rule)
 
     def _count_labels(self, early: bool) -> None:
-        members = self.federation.labelled()
-        online = set(self.federation.online(members))
-        uncounted = any(self._missed_counts[m] < MOST_TRIES for m in online - self.counted)
-        if early != self.early or uncounted or not self.counted <= set(members):
-            classes = len(self.progress.data_schema.classes)
-            self.labels, self.counted = take_census(self.federation, classes, early)
-            self._missed_counts.update(online - self.counted)
-            self.early = early
+        self.labels, self.early = self.counting.census(early), early
 
     def _collect_ratios(self) -> bool:
-        """A latecomer adds its ratio. A revoked site's cannot be taken out, so all send anew."""
+        """A latecomer adds its ratio. A revoked site's cannot be taken out, so all send anew.
+
+        Under --secure they are summed once, since a second sum would show what changed.
+        """
         progress, members = self.progress, self.federation.ranked()
+        if self.settings.secure and progress.test_priors:
+            return False
         void = not progress.test_priors.keys() <= {member.name for member in members}
         own_predictors = not self._shared and self.settings.estimator != "oracle"
         lacking = self.federation.online(

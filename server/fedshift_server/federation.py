@@ -4,16 +4,18 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.serverapp import Grid
 
+from fedshift.aggregation.fixed_point import Shapes
 from fedshift.aggregation.sums import add
 from fedshift.errors import FedshiftError, RunError
-from fedshift.protocol import ERROR_CODES, Config, MergedReply
+from fedshift.protocol import ERROR_CODES, Config, MergedReply, Voucher
 from fedshift.support.arrays import Sums, Weights
 from fedshift.support.files import printable
 from fedshift.support.flower_constants import ErrorCode
@@ -40,15 +42,40 @@ class Member:
     has_test_rows: bool = True
     timed: bool = False
     revoked: bool = False
+    voucher: Voucher | None = None
 
 
 @dataclass
 class Question:
     """Instructions that went out together. A member that is offline has no message."""
 
+    message_type: str
     topic: str
-    members: Sequence[Member]
-    messages: dict[Member, Message]
+    configs: Mapping[Member, Config]
+    records: Mapping[str, ArrayRecord]
+    shapes: Shapes | None  # of the sums that a reply may hold, where the server knows them
+    online: Set[Member]
+    common_config: Config
+    ttl: float | None
+
+    @property
+    def members(self) -> list[Member]:
+        return list(self.configs)
+
+    @cached_property
+    def messages(self) -> dict[Member, Message]:
+        return {
+            member: Message(
+                RecordDict(
+                    {**self.records, "config": ConfigRecord({**self.common_config, **config})}
+                ),
+                dst_node_id=member.node_id,
+                message_type=self.message_type,
+                ttl=self.ttl,
+            )
+            for member, config in self.configs.items()
+            if member.node_id is not None and member in self.online
+        }
 
 
 @dataclass
@@ -81,21 +108,12 @@ class Federation:
         topic: str,
         configs: Mapping[Member, Config],
         records: Mapping[str, ArrayRecord] | None = None,
+        shapes: Shapes | None = None,
     ) -> Question:
-        online = set(self.grid.get_node_ids())
-        messages = {
-            member: Message(
-                RecordDict(
-                    {**(records or {}), "config": ConfigRecord({**self.common_config, **config})}
-                ),
-                dst_node_id=member.node_id,
-                message_type=message_type,
-                ttl=self.timeout,
-            )
-            for member, config in configs.items()
-            if member.node_id is not None and member.node_id in online
-        }
-        return Question(topic, list(configs), messages)
+        online, common = set(self.online(list(configs))), self.common_config
+        return Question(
+            message_type, topic, configs, records or {}, shapes, online, common, self.timeout
+        )
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
         """As `Grid.send_and_receive`, which sleeps three seconds between polls."""
@@ -129,6 +147,17 @@ class Federation:
         required: bool = True,
     ) -> list[tuple[list[Member], Reply]]:
         """What `read` makes of each reply, in the order asked. It refuses one by raising."""
+        accepted, missing = self.sort(question, replies, read)
+        self.drop(question, missing, required)
+        return accepted
+
+    def sort(
+        self,
+        question: Question,
+        replies: Sequence[Message],
+        read: Callable[[list[Member], RecordDict], Reply],
+    ) -> tuple[list[tuple[list[Member], Reply]], dict[Member, FedshiftError]]:
+        """The replies that were accepted, and why each other member has none."""
         accepted = []
         faults: dict[Member, FedshiftError] = {}
         for senders, reply in _by_sender(question, replies):
@@ -149,9 +178,7 @@ class Federation:
             for member in question.members
             if member not in answered
         }
-        if missing:
-            self._drop(question, missing, required)
-        return accepted
+        return accepted, missing
 
     def ask(
         self, question: Question, read: Callable[[Member, RecordDict], Reply], required: bool = True
@@ -192,9 +219,11 @@ class Federation:
         now = self._connections()
         return {node for node in {*before, *now} if before.get(node) != now.get(node)}
 
-    def _drop(
+    def drop(
         self, question: Question, missing: dict[Member, FedshiftError], required: bool
     ) -> None:
+        if not missing:
+            return
         asked = len(question.members)
         needed = max(math.ceil(self.quorum * asked - 1e-9), 1) if required else 0
         member, fault = next(iter(missing.items()))
@@ -203,11 +232,11 @@ class Federation:
             raise fault
         self.dropped.update(member.name for member in missing)
         for member, fault in missing.items():
-            self.warn(f"Left out {member.name} in {question.topic}: {_sentence(fault)}")
+            self.warn(f"Left out {member.name} in {question.topic}: {sentence(fault)}")
         if asked - len(missing) < needed:
             raise type(fault)(
                 f"Only {asked - len(missing)} of {asked} nodes answered in {question.topic}, and "
-                f"the quorum is {needed}. {member.name}: {_sentence(fault)}"
+                f"the quorum is {needed}. {member.name}: {sentence(fault)}"
             )
 
 
@@ -239,9 +268,10 @@ def _size(content: RecordDict) -> int:
     arrays = (array for record in content.array_records.values() for array in record.values())
     texts = (value for record in content.config_records.values() for value in record.values())
     numbers = sum(record.count_bytes() for record in content.metric_records.values())
-    return 4 * sum(math.prod(a.shape) for a in arrays) + sum(len(str(t)) for t in texts) + numbers
+    cells = sum(math.prod(a.shape) * (8 if a.dtype == "uint64" else 4) for a in arrays)
+    return cells + sum(len(t if isinstance(t, bytes) else str(t)) for t in texts) + numbers
 
 
-def _sentence(error: Exception) -> str:
+def sentence(error: Exception) -> str:
     text = printable(str(error)[:LONGEST_REASON])
     return f"{text.strip().rstrip('.')}."

@@ -1,6 +1,6 @@
 """What the coordinator asks all nodes about the current model, and how it checks the answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,10 +9,13 @@ from pydantic import BaseModel
 
 from fedshift import protocol
 from fedshift.aggregation.census import Census
+from fedshift.aggregation.fixed_point import Shapes
+from fedshift.aggregation.sums import under
 from fedshift.data.bins import column_count
 from fedshift.data.schema import Schema
 from fedshift.learning import tallies
 from fedshift.protocol import CalibrationRequest, FinishRequest, Outcome, Ratio, RuleRequest, Score
+from fedshift.runs import totals
 from fedshift.runs.records import Scores
 from fedshift.shift import backtest, drift
 from fedshift.shift.anchor import PACES
@@ -28,7 +31,7 @@ from fedshift_server.rounds import Rounds
 LARGEST_SUM = 1e11  # far above any real site's, and below where Newton's step loses its precision
 
 
-def checked_sums(content: RecordDict, shapes: Mapping[str, tuple[int, ...]]) -> Weights:
+def checked_sums(content: RecordDict, shapes: Shapes) -> Weights:
     sums = protocol.sums_of(content)
     if any(array.shape != shapes.get(name) for name, array in sums.items()):
         raise ValueError("its sums have the wrong names or shapes")
@@ -53,20 +56,12 @@ def _check_scores(outcome: Outcome, sums: Weights) -> None:
             raise ValueError("its counts of test rows do not add up")
 
 
-def take_census(federation: Federation, classes: int, early: bool) -> tuple[Census, set[Member]]:
-    """With the members who are in it."""
-
-    def read(_: Member, content: RecordDict) -> Weights:
-        counts = checked_sums(content, {"census": (4, classes)})["census"]
-        if counts.min() < 0 or counts[0].sum() < 1 or abs(counts[2].sum() - 1) > 1e-6:
-            raise ValueError("its label counts are not valid")
-        return {"census": counts}
-
-    config = protocol.body_config(protocol.Request(early=early))
-    configs = dict.fromkeys(federation.labelled(), config)
-    question = federation.question(protocol.CENSUS, "the count of labels", configs)
-    total, senders = federation.total(question, read)
-    return Census.of(total), set(senders)
+@dataclass(frozen=True)
+class Outcomes:
+    disclosed: dict[Member, Outcome]
+    withheld: list[Member]  # those that answered and kept their own results
+    undisclosed: Sums  # what they added to the totals, as in `runs.totals`
+    scores: Scores
 
 
 @dataclass
@@ -89,15 +84,21 @@ class Queries:
             round=self.round, early=self.early, trained_prior=self.trained_prior.tolist()
         )
 
-    def accuracies(self) -> list[float]:
-        scores = self.federation.ask(
-            self._question(
-                protocol.EVALUATE, f"the evaluation of round {self.round}", self.request
-            ),
-            lambda _, content: protocol.body_of(content, Score).accuracy,
-            required=self.federation.timeout is None,
-        )
-        return [score for score in scores.values() if score is not None]
+    def accuracies(self) -> tuple[float | None, float | None]:
+        """The mean over the nodes, and the worst of those that are disclosed."""
+        disclosed, shapes = [], {"accuracy": (2,)}
+
+        def read(_: Member, content: RecordDict) -> Weights:
+            if "config" not in content:
+                return checked_sums(content, shapes)
+            score = protocol.body_of(content, Score)
+            disclosed.extend([] if score.accuracy is None else [score.accuracy])
+            return score.sums()
+
+        topic = f"the evaluation of round {self.round}"
+        question = self._question(protocol.EVALUATE, topic, self.request, shapes)
+        total, _ = self.federation.total(question, read, required=self.federation.timeout is None)
+        return totals.figures(total)["accuracy"], min(disclosed, default=None)
 
     def rule(self, estimator: str, tested: backtest.Backtest | None, last: bool = False) -> Rule:
         """Calibrate, and assess the result. With `early`, that includes the backtest."""
@@ -122,28 +123,34 @@ class Queries:
     def ratios(
         self, rule: Rule | None, members: Sequence[Member], required: bool
     ) -> tuple[Floats, dict[str, list[float]]]:
-        """The sum of the nodes' estimates, and each one as it was disclosed."""
-        disclosed = {}
+        """The sum of the nodes' estimates, and each one as it was disclosed, or else empty."""
+        disclosed, shapes = {}, {"test_prior": (self.classes,)}
 
         def read(member: Member, content: RecordDict) -> Weights:
-            prior = checked_sums(content, {"test_prior": (self.classes,)})["test_prior"]
+            prior = checked_sums(content, shapes)["test_prior"]
             if prior.min() < 0 or abs(prior.sum() - 1) > 1e-6:
                 raise ValueError("its ratio does not give a distribution")
-            disclosed[member.name] = Ratio.read(content, self.classes).test_prior.tolist()
+            if not self.settings.withholds:
+                disclosed[member] = Ratio.read(content, self.classes).test_prior.tolist()
             return {"test_prior": prior}
 
         request = RuleRequest(**dict(self.request), rule=rule and _without_intervals(rule))
-        question = self._question(protocol.RATIO, "the ratio phase", request, members, bool(rule))
-        total, _ = self.federation.total(question, read, required=required)
-        return total.get("test_prior", np.zeros(self.classes)), disclosed
+        topic = "the ratio phase"
+        question = self._question(protocol.RATIO, topic, request, shapes, members, bool(rule))
+        total, senders = self.federation.total(question, read, required=required)
+        each = {member.name: disclosed.get(member, []) for member in senders}
+        return total.get("test_prior", np.zeros(self.classes)), each
 
     def last_request(self, rule: Rule) -> FinishRequest:
         counts = self.assessed.get("histograms")
         histograms = None if counts is None else counts.tolist()
         named = tallies.commonest(self.census.counts)
-        return FinishRequest(**dict(self.request), rule=rule, histograms=histograms, tallied=named)
+        mix = shares(self.census.counts).tolist()
+        return FinishRequest(
+            **dict(self.request), rule=rule, histograms=histograms, tallied=named, pooled_mix=mix
+        )
 
-    def outcomes(self, request: FinishRequest) -> tuple[dict[Member, Outcome], Scores]:
+    def outcomes(self, request: FinishRequest) -> Outcomes:
         outcomes = {}
         stages, size = 1 if self.settings.adapt == "none" else 2, len(request.tallied)
         shapes = {
@@ -151,8 +158,12 @@ class Queries:
             "confusion": (stages, size + 1, size + 1),
             "ranks": (stages, size, 2, tallies.BINS),
         }
+        if self.settings.withholds:
+            shapes |= {f"results/{k}": v for k, v in totals.result_shapes(self.classes).items()}
 
         def read(member: Member, content: RecordDict) -> Weights:
+            if "config" not in content:
+                return checked_sums(content, shapes if self.settings.withholds else {})
             outcome = protocol.body_of(content, Outcome)
             if any(isinstance(v, list) and len(v) != self.classes for _, v in outcome.result):
                 raise ValueError("its results have the wrong number of classes")
@@ -161,14 +172,22 @@ class Queries:
             outcomes[member] = outcome
             return sums
 
-        question = self._question(protocol.FINISH, "the last evaluation", request)
-        total, _ = self.federation.total(question, read)
-        return outcomes, Scores(
-            real_sites=any(outcome.real for outcome in outcomes.values()),
+        question = self._question(protocol.FINISH, "the last evaluation", request, shapes)
+        total, senders = self.federation.total(question, read)
+        undisclosed = under("results", total)
+        alone = {member.name: each.alone for member, each in outcomes.items() if each.alone}
+        if all_alone := totals.all_alone(undisclosed):
+            alone[totals.ALL_SITES] = all_alone
+        simulated = self.federation.timeout is None
+        scores = Scores(
+            real_sites=not simulated
+            or any(outcome.real for outcome in outcomes.values())
+            or bool(undisclosed.get("real", [0])[0]),
             classes=request.tallied,
-            alone={member.name: each.alone for member, each in outcomes.items() if each.alone},
-            **{name: array.tolist() for name, array in total.items()},
+            alone=alone,
+            **{name: array.tolist() for name, array in total.items() if "/" not in name},
         )
+        return Outcomes(outcomes, [m for m in senders if m not in outcomes], undisclosed, scores)
 
     def _calibrator(self) -> Calibrator:
         size, members = self.classes + 1, self.federation.labelled()
@@ -182,7 +201,7 @@ class Queries:
 
         def ask(parameters: Floats) -> Derivatives:
             request = CalibrationRequest(**dict(self.request), parameters=parameters.tolist())
-            question = self._question(protocol.CALIBRATE, "calibration", request, members)
+            question = self._question(protocol.CALIBRATE, "calibration", request, shapes, members)
             # A site that comes back between two steps would make the loss seem to rise.
             total, members[:] = self.federation.total(question, read)
             return Derivatives(float(total["value"]), total["gradient"], total["hessian"])
@@ -211,7 +230,7 @@ class Queries:
         timed = sum(member.timed for member in members) or 1
         rule = _without_intervals(rule)
         request = RuleRequest(**dict(self.request), rule=rule, nodes=timed, histograms=histograms)
-        question = self._question(protocol.ASSESS, "the assessment", request, members)
+        question = self._question(protocol.ASSESS, "the assessment", request, shapes, members)
         self.assessed = self.federation.total(question, read)[0]
 
     def _question(
@@ -219,6 +238,7 @@ class Queries:
         message_type: str,
         topic: str,
         body: BaseModel,
+        shapes: Shapes,
         members: Sequence[Member] | None = None,
         with_model: bool = True,
     ) -> Question:
@@ -228,7 +248,7 @@ class Queries:
             for member in (self.federation.ranked() if members is None else members)
         }
         records = self.records if with_model else {}
-        return self.federation.question(message_type, topic, configs, records)
+        return self.federation.question(message_type, topic, configs, records, shapes)
 
 
 def _without_intervals(rule: Rule) -> Rule:

@@ -9,11 +9,12 @@ from flwr.app import ArrayRecord
 from fedshift import protocol
 from fedshift.aggregation.optimizer import Optimizer
 from fedshift.aggregation.sums import prefixed, under
-from fedshift.errors import DivergedError
+from fedshift.errors import DivergedError, RunError
 from fedshift.methods.method import Method, ServerRound, overrides
 from fedshift.models.layout import Layout
 from fedshift.protocol import HOPELESS_LOSS, Config, Update
 from fedshift.runs.store import Kept
+from fedshift.runs.totals import ALL_SITES
 from fedshift.support.arrays import Sums, Weights
 from fedshift.support.seeds import generator
 from fedshift_server.federation import Member
@@ -70,6 +71,17 @@ class Rounds:
         if not 0 < update.weight < 2**53:
             raise ValueError("its num-examples is not a positive number")
         return update.sums()
+
+    def check_total(self, total: Sums, nodes: int) -> None:
+        """Where no reply can be seen, their mean must pass for one."""
+        if not total.get("weight", 0) > 0:
+            raise RunError("The nodes' weights do not add up to a positive number.")
+        weight, loss = float(total["weight"]), float(total["loss"]) / nodes
+        mean = {name: array / weight for name, array in under("model", total).items()}
+        try:
+            self.checked(Update(mean, weight, loss, under("method", total)), Member(ALL_SITES))
+        except ValueError as error:
+            raise RunError(f"The sum of the nodes' updates is refused: {error}.") from None
 
     def advance(self, number: int, total: Sums, senders: Sequence[Member], nodes: int) -> None:
         if self.nodes_keep_state:

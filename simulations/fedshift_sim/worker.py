@@ -11,6 +11,7 @@ from fedshift.data.sites import Site
 from fedshift.errors import explained
 from fedshift.protocol import Plan
 from fedshift.runs.store import CarriedStore
+from fedshift.secure_protocol import is_step
 from fedshift.support.plugins import Objects, handing
 from fedshift_client.app import build_app
 from fedshift_client.node import Node
@@ -62,7 +63,8 @@ class Worker:
 
     def _answer(self, call: Call, arrays: dict[str, ArrayRecord]) -> Answer:
         self.store.states, self.store.written = call.states, {}
-        if call.message_type == protocol.TRAIN and "mergeable" in call.configs[0]:
+        mergeable = "mergeable" in call.configs[0] and not is_step(call.configs[0])
+        if call.message_type == protocol.TRAIN and mergeable:
             return Answer([self._train_together(call, arrays)], self.store.written)
         replies = []
         for node_id, config in zip(self._prepared(call), call.configs, strict=True):
