@@ -16,7 +16,7 @@ from fedshift.learning.training import Job, Recipe, objective
 from fedshift.models.flat import FlatModel
 
 # Input values in a pass. On a CPU, a convolution's activations should stay in the cache.
-VALUES_ON_A_GPU, VALUES_ON_A_CPU, VALUES_TO_CONVOLVE_ON_A_CPU = 12_000_000, 400_000, 110_000
+VALUES_ON_A_GPU, VALUES_ON_A_CPU, VALUES_TO_CONVOLVE_ON_A_CPU = 12_000_000, 800_000, 160_000
 
 
 def can_fuse(model: FlatModel, recipe: Recipe) -> bool:

@@ -1,11 +1,11 @@
-"""Many nodes trained as one model. On a GPU, a small model is bound by kernel launches."""
+"""Many nodes trained as one model. A small model's time goes to starting its operations."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from fedshift.learning import batches
@@ -13,12 +13,14 @@ from fedshift.learning.batches import Draws
 from fedshift.learning.fused import fused_step
 from fedshift.learning.resident import ResidentRows
 from fedshift.learning.training import Job, Recipe, take_steps, train
+from fedshift.models.builders import MaskedDropout
 from fedshift.models.flat import FlatModel
 
-# A larger model fills the GPU by itself, and its grouped convolutions are slower than plain ones.
-MOST_PARAMETERS_TO_STACK = 2_000_000
-DEFAULT_STACK = 256
+# The most parameters that are worth stacking, and the nodes in a stack. A larger model fills a GPU
+# by itself, and its grouped convolutions are slower than plain ones. On a CPU it leaves the cache.
+ON_A_GPU, ON_A_CPU = (2_000_000, 256), (110_000, 10)
 MOST_VALUES_IN_JOBS = 8_000_000
+DENSE = (nn.Flatten, nn.Linear, nn.ReLU, MaskedDropout)
 
 
 class Trainer:
@@ -27,9 +29,13 @@ class Trainer:
     def __init__(
         self, model: FlatModel, stack: int | None = None, rows: ResidentRows | None = None
     ) -> None:
-        pays = model.device.type != "cpu" and model.trainable_size <= MOST_PARAMETERS_TO_STACK
         self.model = model
-        self.stack = stack or (DEFAULT_STACK if pays else 1)
+        self._dense = model.built_in and all(isinstance(m, DENSE) for m in model.module.children())
+        on_cpu = model.device.type == "cpu"
+        most, usual = ON_A_CPU if on_cpu else ON_A_GPU
+        pays = model.trainable_size <= most and (self._dense or not on_cpu)
+        self.stack = stack or (usual if pays else 1)
+        self._stacks_own_losses = bool(stack) or not on_cpu  # they need `vmap`
         self.rows = rows or ResidentRows(model.device)
 
     def jobs_at_once(self, recipe: Recipe, most_rows: int) -> int:
@@ -43,7 +49,8 @@ class Trainer:
         draws = [job.draw(self.model, recipe) for job in jobs]
         done = 0
         while done < len(jobs):
-            group = jobs[done : done + self.stack]
+            size = self.stack if self._stacks_own_losses or not recipe.loss else 1
+            group = jobs[done : done + size]
             if recipe.epochs:  # only nodes with as many rows have batches of the same sizes
                 group = list(next(groupby(group, lambda job: len(job.data.labels)))[1])
             try:
@@ -81,6 +88,8 @@ class Trainer:
         draws = batches.stacked(each_drawn, self.rows.first_rows([job.data for job in jobs]))
         start = torch.stack([job.start for job in jobs])
         arrays = [view.clone(memory_format=torch.contiguous_format) for view in model.split(start)]
+        if self._dense:  # laid out as their gradients will be
+            arrays = [array.mT.contiguous().mT if array.dim() == 3 else array for array in arrays]
         parameters = [array.requires_grad_() for array in arrays[: len(model.parameters)]]
         names = [*model.tensors, *(f"{name}.mask" for name in model.dropouts)]
 
@@ -89,12 +98,18 @@ class Trainer:
             logits: Tensor = functional_call(model.module, named, (inputs,))
             return logits
 
+        def forward(inputs: Tensor, masks: list[Tensor]) -> Tensor:
+            if self._dense:
+                return _dense_forward(model.module, arrays, masks, inputs)
+            logits: Tensor = vmap(one_node)(arrays + masks, inputs)
+            return logits
+
         weights = [job.loss_weights for job in jobs if job.loss_weights is not None]
         corrections = [job.correction for job in jobs if job.correction is not None]
         model.train()
         losses = take_steps(
             model,
-            lambda inputs, masks: vmap(one_node)(arrays + masks, inputs),
+            forward,
             parameters,
             self.rows.features,
             batches.on_device(draws, model.device),
@@ -105,3 +120,19 @@ class Trainer:
             start.new_tensor(np.stack([job.data.counts for job in jobs])) if recipe.loss else None,
         )
         return model.join(arrays), losses
+
+
+def _dense_forward(
+    module: nn.Module, arrays: list[Tensor], masks: list[Tensor], inputs: Tensor
+) -> Tensor:
+    """What `vmap` makes of `DENSE` layers, whose small steps its own cost would outweigh."""
+    x, next_array, next_mask = inputs.flatten(2), iter(arrays).__next__, iter(masks).__next__
+    for layer in module.children():
+        if isinstance(layer, nn.Linear):
+            weight, bias = next_array(), next_array()
+            x = torch.baddbmm(bias[:, None], x, weight.mT)
+        elif isinstance(layer, nn.ReLU):
+            x = x.relu_()
+        elif isinstance(layer, MaskedDropout):
+            x = x * next_mask()
+    return x
