@@ -5,6 +5,7 @@
 Memory is the sum of proportional set sizes, so shared pages count once. It needs Linux.
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -20,6 +21,9 @@ from pathlib import Path
 import psutil
 
 FEDSHIFT = (sys.executable, "-m", "fedshift")
+TREE = Path(__file__).resolve().parents[2]
+FOLDERS = ("fedshift", "client", "server", "simulations")
+CORES = 2
 POLL_SECONDS = 0.25
 # Reading the process table and the memory maps takes CPU from what is being timed.
 POLLS_PER_CENSUS = 4
@@ -97,6 +101,19 @@ def measure_simulation(
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     command = [*FEDSHIFT, "simulate", *flags, "--no-report", "--out", str(out)]
     return measure(command, rounds_file=out / "metrics.jsonl", memory=memory, stop_after=stop_after)
+
+
+def level_the_field(*trees: Path) -> None:
+    """Two cores for this process and all that it starts, and bytecode as an install would have."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    for tree in (TREE, *trees):
+        for folder in FOLDERS:
+            compileall.compile_dir(tree / folder, quiet=2)
+
+
+def paired_ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    """The median over the turns, in each of which both met much the same noise."""
+    return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
 
 def gigabytes(size: float) -> str:

@@ -1,21 +1,27 @@
 """The same FedAvg work on fedshift, Flower's simulation runtime, pfl and bare PyTorch.
 
 Each contestant is a fresh command on two processes, and one stopwatch times them all: the moments
-at which they add a line to a file, once a round. Needs Linux, the `dev` extra and pfl.
+at which they add a line to a file, once a round. They take turns, and a ratio is the median of
+those within a turn. Needs Linux, the `dev` extra and pfl.
 """
 
 import math
 import os
+import statistics
 import sys
 import sysconfig
 import tempfile
+import time
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import click
 import tomli_w
-from measure import Measurement, measure, measure_simulation
+from measure import Measurement, level_the_field, measure, measure_simulation, paired_ratio
 from torch.nn.modules.module import register_module_forward_pre_hook
 from work import BATCH_SIZE, PROCESSES, StepCounter, Work
 
@@ -29,12 +35,14 @@ from fedshift_sim.cluster import KEEP_MEMORY
 HERE = Path(__file__).resolve().parent
 # NODES,MODEL,LOCAL_STEPS: rounds, and rounds for Flower's runtime, whose rounds take longer.
 ROWS = {
-    "5,lenet,1": (150, 40),
-    "100,lenet,1": (16, 7),
-    "200,mlp,1": (30, 5),
-    "100,lenet,10": (5, 5),
+    "5,lenet,1": (80, 12),
+    "100,lenet,1": (8, 4),
+    "200,mlp,1": (14, 3),
+    "100,lenet,10": (3, 3),
 }
-PEERS = {"flower": "Flower", "pfl": "pfl", "bare": "Bare steps"}
+PEERS = {"pfl": "pfl", "flower": "Flower", "ray": "fedshift on Ray", "bare": "Bare steps"}
+USUAL_PEERS = ("pfl", "flower")
+Seconds = dict[str, dict[str, list[float]]]  # by row and contestant, for each turn
 FLOWER_APP = {
     "project": {"name": "benchmark", "version": "1.0.0", "dependencies": []},
     "tool": {
@@ -57,19 +65,28 @@ class Result:
     counts: tuple[float, float]  # steps and rows in a round
 
 
-def run_fedshift(work: Work) -> Result:
-    """Steps are counted in a repeat of round 1 in this process, which must give the same loss."""
+def run_fedshift(work: Work, **changes: object) -> Result:
+    """Its first rounds must give the losses of the plain loop, whose steps were counted."""
+    timed = RunFolder(Path(work.folder, "timed"))
+    timing = measure_simulation(work.settings() | changes, timed.path, False, work.rounds)
+    losses, counts = plain_loop(replace(work, rounds=0, folder=""))
+    pairs = zip(timed.rounds(), losses, strict=False)
+    same = all(math.isclose(record.loss, loss, rel_tol=1e-5) for record, loss in pairs)
+    if not same or [r.nodes for r in timed.rounds()] != [work.nodes] * work.rounds:
+        raise click.ClickException("fedshift's timed run did other work than its counted one.")
+    return Result(timing, counts)
+
+
+@cache
+def plain_loop(work: Work) -> tuple[list[float], tuple[float, float]]:
+    """In this process, node by node. Only a second round's loss shows what a fused step did."""
     from fedshift_sim import simulate
 
-    timed, counted = (RunFolder(Path(work.folder, name)) for name in ("timed", "counted"))
-    timing = measure_simulation(work.settings(), timed.path, memory=False)
-    counter = StepCounter()
-    with register_module_forward_pre_hook(counter):
-        simulate(out=counted.path, **work.settings() | {"rounds": 1, "workers": 0, "report": False})
-    same_loss = math.isclose(timed.rounds()[0].loss, counted.rounds()[0].loss, rel_tol=1e-6)
-    if not same_loss or [r.nodes for r in timed.rounds()] != [work.nodes] * work.rounds:
-        raise click.ClickException("fedshift's timed run did other work than its counted one.")
-    return Result(timing, counter.take())
+    rounds, counter = 2 if work.local_steps == 1 else 1, StepCounter()
+    plain = {"rounds": rounds, "workers": 0, "stack": 1, "report": False}
+    with tempfile.TemporaryDirectory() as out, register_module_forward_pre_hook(counter):
+        losses = simulate(out=out, **work.settings() | plain).history["loss"].tolist()
+    return losses, (counter.steps / rounds, counter.rows / rounds)
 
 
 def run_flower(work: Work) -> Result:
@@ -132,14 +149,14 @@ def check_counts(name: str, work: Work, result: Result) -> None:
         )
 
 
-def table(title: str, seconds: dict[str, dict[str, float]], digits: int) -> Table:
-    """Each contestant's seconds, and each peer's as a multiple of fedshift's."""
+def table(title: str, seconds: Seconds, digits: int) -> Table:
+    """Each contestant's median, and each peer's median multiple of fedshift's in the same turn."""
     names = list(next(iter(seconds.values())))
     rows = [
         [
             row.replace(",", ", "),
-            *(f"{times[name]:.{digits}f}" for name in names),
-            *(f"{times[name] / times['fedshift']:.2f}×" for name in names[1:]),
+            *(f"{statistics.median(times[name]):.{digits}f}" for name in names),
+            *(f"{paired_ratio(times[name], times['fedshift']):.2f}×" for name in names[1:]),
         ]
         for row, times in seconds.items()
     ]
@@ -150,16 +167,10 @@ def table(title: str, seconds: dict[str, dict[str, float]], digits: int) -> Tabl
 @click.command(help=__doc__)
 @click.option("--data-dir", default=Settings().data_dir, help="Where Fashion-MNIST lies.")
 @click.option("--row", "rows", multiple=True, type=click.Choice(list(ROWS)), help="Default: all.")
-@click.option(
-    "--peer", "peers", multiple=True, type=click.Choice(list(PEERS)), help="Default: all."
-)
+@click.option("--peer", "peers", multiple=True, type=click.Choice(list(PEERS)), default=USUAL_PEERS)
 @click.option("--rounds", type=click.IntRange(2), help="Rounds for every row and contestant.")
-@click.option(
-    "--repeats",
-    type=click.IntRange(1),
-    default=1,
-    help="Turns for each contestant. Its fastest counts, which helps on a shared host.",
-)
+@click.option("--repeats", type=click.IntRange(1), default=5, help="Most turns.")
+@click.option("--minutes", default=12.0, help="No further turn begins that would end after these.")
 @click.option(
     "--pfl-dir",
     type=click.Path(exists=True, resolve_path=True, path_type=Path),
@@ -171,35 +182,45 @@ def main(
     peers: tuple[str, ...],
     rounds: int | None,
     repeats: int,
+    minutes: float,
     pfl_dir: Path | None,
 ) -> None:
     switch_off_telemetry()
-    peers = peers or tuple(PEERS)
     if "pfl" in peers and not (pfl_dir or find_spec("pfl")):
         raise click.UsageError("pfl is not installed. Install it, or name other peers with --peer.")
-    runners = {"flower": run_flower, "pfl": lambda work: run_pfl(work, pfl_dir), "bare": run_bare}
-    contestants = {"fedshift": run_fedshift} | {PEERS[peer]: runners[peer] for peer in peers}
-    per_round: dict[str, dict[str, float]] = {}
-    first_round: dict[str, dict[str, float]] = {}
-    for row in rows or ROWS:
-        nodes, model, steps = row.split(",")
-        work = Work(int(nodes), model, int(steps), 0, str(Path(data_dir).expanduser().resolve()))
-        for name, run in [*contestants.items()] * repeats:
+    level_the_field()
+    runners = {
+        "flower": run_flower,
+        "pfl": partial(run_pfl, installed_in=pfl_dir),
+        "ray": partial(run_fedshift, workers=PROCESSES),
+        "bare": run_bare,
+    }
+    # pfl, the nearest rival, runs right after fedshift.
+    contestants = {"fedshift": run_fedshift} | {PEERS[p]: runners[p] for p in PEERS if p in peers}
+    per_round: Seconds = defaultdict(lambda: defaultdict(list))
+    first_round: Seconds = defaultdict(lambda: defaultdict(list))
+    data, deadline = str(Path(data_dir).expanduser().resolve()), time.monotonic() + 60 * minutes
+    for turn in range(1, repeats + 1):
+        spent = 0.0
+        for row, (name, run) in product(rows or ROWS, contestants.items()):
+            nodes, model, steps = row.split(",")
             with tempfile.TemporaryDirectory() as folder:
                 count = rounds or ROWS[row][run is run_flower]
-                result = run(replace(work, rounds=count, folder=folder))
+                work = Work(int(nodes), model, int(steps), count, data, folder)
+                result = run(work)
             check_counts(name, work, result)
-            for fastest, seconds in (
-                (per_round.setdefault(row, {}), result.timing.seconds_per_round),
-                (first_round.setdefault(row, {}), result.timing.seconds_to_first_round),
-            ):
-                fastest[name] = min(seconds, fastest.get(name, math.inf))
+            timing = result.timing
+            spent += timing.seconds
+            per_round[row][name].append(timing.seconds_per_round)
+            first_round[row][name].append(timing.seconds_to_first_round)
             click.echo(
-                f"{row} {name}: {result.counts[0]:g} steps of {BATCH_SIZE} rows a round, "
-                f"{result.timing.seconds_per_round:.4f} s a round",
+                f"Turn {turn}, {row}, {name}: {timing.seconds_per_round:.4f} s a round, "
+                f"{timing.seconds_to_first_round:.1f} s to the first",
                 err=True,
             )
-    click.echo(table("Median seconds per round", per_round, 4).markdown())
+        if time.monotonic() + spent > deadline:
+            break
+    click.echo(table(f"Seconds per round, over {turn} turns", per_round, 4).markdown())
     click.echo(table("Seconds from the command to the end of round 1", first_round, 1).markdown())
 
 

@@ -58,7 +58,6 @@ class Work:
             "weight_decay": 0,
             "augment": "none",
             "eval_every": 0,
-            "workers": PROCESSES,
             "device": "cpu",
         }
 
