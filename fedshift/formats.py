@@ -28,6 +28,7 @@ class Format(Enum):
     BUNDLE = auto()
     JOINED = auto()  # a site's joined.json
     JOURNAL = auto()  # a site's secure.sqlite
+    LEDGER = auto()  # a site's ledger.json
 
     @property
     def version(self) -> int:
@@ -77,7 +78,7 @@ UPGRADES: dict[Format, list[Step]] = {
     Format.SETTINGS: [_published_method, _earlier_tables],
     Format.RECORDS: [],
     Format.CARD: [_only_gained_keys, _only_gained_keys],
-    Format.SITE: [_only_gained_keys],
+    Format.SITE: [_only_gained_keys, _only_gained_keys],
     Format.CHECKPOINT: [_without_label_counts, _only_gained_keys],
     Format.PARTITION: [],
     Format.COMPARISON: [
@@ -91,6 +92,7 @@ UPGRADES: dict[Format, list[Step]] = {
     Format.BUNDLE: [],
     Format.JOINED: [],
     Format.JOURNAL: [],
+    Format.LEDGER: [],
 }
 
 

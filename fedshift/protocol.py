@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from io import BytesIO
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
@@ -36,6 +36,7 @@ from fedshift.support.versions import own_version
 
 JOIN = "query.join"  # → Introduction, and sums until the schema stands
 STATISTICS = "query.statistics"  # → those sums, under --secure
+SURVEY = "query.survey"  # SurveyRequest → noised sums in their place, under --epsilon
 CENSUS = "query.census"  # → sums
 RATIO = "query.ratio"  # RuleRequest → sums, and a Ratio
 CALIBRATE = "query.calibrate"  # CalibrationRequest → sums
@@ -90,6 +91,11 @@ class Notice(Body):
     """Why a real site is left out, for its own log."""
 
     text: str = Field(max_length=2000)
+
+
+class SurveyRequest(Body):
+    purpose: Literal["ranges", "moments"]
+    outline: Schema  # as far as it is known
 
 
 class Request(Body):

@@ -112,7 +112,9 @@ class Settings(BaseModel):
     olsa_beta: float = option(0.1, "β, the weight of OLSA's unlabelled term.", ge=0)
 
     model: str | None = option(
-        None, "mlp, lenet or cnn, each also with -bn for batch norm; resnet18; or module:function."
+        None,
+        "mlp, lenet or cnn, each also with -bn for batch norm; linear, edges or resnet18; or "
+        "module:function.",
     )
     encoder: str | None = option(
         None,
@@ -142,9 +144,15 @@ class Settings(BaseModel):
 
     secure: bool = option(False, "Secure aggregation: the coordinator gets only sums over sites.")
     epsilon: float | None = option(
-        None, "Differential privacy: the most ε that a site's rows spend in a run.", ge=0.01, le=1e3
+        None, "Differential privacy: the most ε that a site's rows spend in a run.", ge=0.05, le=1e3
     )
-    delta: float = option(1e-5, "The δ that goes with --epsilon.", ge=1e-12, le=0.01)
+    delta: float = option(1e-5, "The δ that goes with --epsilon.", ge=1e-10, le=0.01)
+    clip: float | None = option(
+        None, "With --epsilon: the longest that one row's gradient may be.", ge=1e-3, le=1e6
+    )
+    public_schema: str | None = option(
+        None, "With --epsilon: a TOML file of the classes, categories and ranges that are public."
+    )
 
     workers: int | None = option(None, "Ray actors; 0 runs in this process.", ge=0, le=1024)
     threads: int = option(1, "CPU threads of each worker or site.", ge=1, le=1024)
@@ -352,6 +360,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
         paths["dataset"] = settings.dataset
     if settings.partition and not names_a_partitioner(settings.partition):
         paths["partition"] = settings.partition
+    if settings.public_schema:
+        paths["public_schema"] = settings.public_schema
     if settings.encoder and user_path(settings.encoder).is_dir():
         paths["encoder"] = settings.encoder
     return settings.model_copy(

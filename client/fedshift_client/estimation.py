@@ -1,5 +1,7 @@
 """A node's side of estimating its shift: sums for the rule, and then its one ratio."""
 
+from functools import partial
+
 import numpy as np
 from flwr.app import RecordDict
 
@@ -12,7 +14,7 @@ from fedshift.protocol import CalibrationRequest, Ratio, Request, RuleRequest
 from fedshift.shift import drift
 from fedshift.shift.anchor import site_bias
 from fedshift.shift.backtest import window_count
-from fedshift.shift.calibration import derivatives
+from fedshift.shift.calibration import derivatives, fit_across_nodes
 from fedshift.shift.estimators import BY_LIKELIHOOD, SourceStatistics
 from fedshift.shift.likelihood import prior_ratio, uniform
 from fedshift.shift.quantifier import Quantifier
@@ -92,9 +94,16 @@ def history(node: Node, rule: Rule, request: Request) -> Weights:
         return {"bias": bias} if bias.any() else {}
     most = max(MOST_VALUES_FOR_A_BIAS // int(np.prod(node.schema.shape)), FEWEST_ROWS_FOR_A_BIAS)
     features, labels = node.encoded(sample(node, rows, most))
-    log_probs = rule.calibrator.shifted(bias).log_probs(node.model.logits(features))
-    bias += site_bias(log_probs, labels, np.array(rule.pooled_mix))
-    return {"bias": bias, "counts": node.class_counts(rows)}
+    logits, own = node.model.logits(features), {"counts": node.class_counts(rows)}
+    calibrator = rule.calibrator.shifted(bias)
+    if node.private:
+        # The sites fit no temperature together, and a noised model hardly overfits its rows.
+        mix = shares(np.bincount(labels, minlength=node.classes))
+        ask = partial(derivatives, logits=logits, labels=labels, node_prior=mix)
+        calibrator = fit_across_nodes(ask, np.exp(-np.array(calibrator.bias)), "temperature")
+        own["inverse_temperature"] = np.array([calibrator.inverse_temperature])
+    bias += site_bias(calibrator.log_probs(logits), labels, np.array(rule.pooled_mix))
+    return own | {"bias": bias}
 
 
 def histograms(node: Node) -> Floats:

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from safetensors.numpy import load, save
 
+from fedshift.aggregation.budget import Budget
+from fedshift.aggregation.ledger import Account, SeededAccount, SiteAccount
+from fedshift.data import survey
 from fedshift.data.schema import Schema, encode, encode_labels
 from fedshift.data.sites import UNLABELLED, Rows, Site
 from fedshift.methods.method import Method
@@ -43,8 +47,30 @@ class Node:
     store: Store
     peers: Sequence[Site] = ()  # all sites of a simulation; none at a real site
     own_settings: dict[str, str | int | None] = field(default_factory=dict)
+    home: Path | None = None  # a real site's folder
+    max_epsilon: float | None = None
     held_out_logits: dict[tuple[int, bool], Floats] = field(default_factory=dict)
     _training_sets: dict[bool, "TrainingSet"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.as_read = self.site
+        if self.private and self.plan.data_schema:
+            self.site = survey.fitted(self.site, self.plan.data_schema)
+
+    @property
+    def private(self) -> bool:
+        return self.plan.settings.epsilon is not None
+
+    @cached_property
+    def account(self) -> Account:
+        """Under --epsilon, the one source of noise."""
+        settings = self.plan.settings
+        assert settings.epsilon is not None
+        budget = Budget(settings.epsilon, settings.delta)
+        if self.peers:
+            return SeededAccount(budget, settings.seed, self.name)
+        assert self.home is not None
+        return SiteAccount(budget, self.plan.run, self.home, self.max_epsilon)
 
     @property
     def name(self) -> str:
@@ -81,7 +107,7 @@ class Node:
     def part(self, early: bool = False) -> Part:
         """All labelled rows or, if `early`, all but the latest, where the site can spare them."""
         rows, whole = self.site.train, self._whole
-        if early and rows.times is not None and len(rows):
+        if early and rows.times is not None and len(rows) and not self.private:
             earlier, latest = rows.latest(LATEST_SHARE)
             training, held_out = (
                 share.subset(np.flatnonzero(np.isin(share.picked, earlier.picked)))
@@ -143,7 +169,8 @@ class Node:
     @cached_property
     def _whole(self) -> Part:
         rows, settings = self.site.train, self.settings
-        return Part(rows, *rows.split(settings.holdout, settings.seed, self.name), rows.nothing())
+        share = 0 if self.private else settings.holdout  # one more row would move others across
+        return Part(rows, *rows.split(share, settings.seed, self.name), rows.nothing())
 
 
 @dataclass(eq=False)

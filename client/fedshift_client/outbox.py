@@ -47,7 +47,7 @@ class Outbox:
             self.terms.check_open_ratio()
         if message_type in RESULTS and self.terms.keep_results_private:
             reply = RecordDict()
-        elif settings.withholds:
+        elif settings.withholds and not node.private:  # whose handlers give only noised sums
             reply = _withheld(node, message_type, asked, reply)
         return _masked(self._masker(), message_type, asked, reply) if settings.secure else reply
 

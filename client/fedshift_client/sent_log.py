@@ -16,13 +16,16 @@ MOST_NAMES = 8
 
 
 def log_sent(folder: Path, asked: Message, reply: Message) -> None:
-    kind, run = asked.metadata.message_type, "?"
+    kind, run, noised = asked.metadata.message_type, "?", False
     with suppress(KeyError, TypeError, ValueError):  # a refusal of a malformed plan is logged too
-        run = json.loads(protocol.config_of(asked.content)["plan"])["run"]
+        plan = json.loads(protocol.config_of(asked.content)["plan"])
+        run = plan["run"]
+        noised = plan["settings"]["epsilon"] is not None
     if reply.has_error():
         how, parts = "plain", f"error: {reply.error.reason}"
     else:
         how, parts = _protection(reply.content), "; ".join(_parts(reply.content)) or "nothing"
+        how = "noised" if noised and how == "plain" else how
     when = datetime.now().astimezone().isoformat(" ", "seconds")
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / SENT_LOG).open("a", encoding="utf-8") as log:

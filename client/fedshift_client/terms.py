@@ -24,6 +24,7 @@ class Terms(BaseModel):
     require_secure: bool = False
     min_sites: int | None = None  # in any sum that it joins
     keep_results_private: bool = False
+    max_epsilon: float | None = None  # over all runs; the ledger holds each release to it
 
     @classmethod
     def of(cls, node_config: Mapping[str, Any]) -> "Terms":
@@ -45,6 +46,8 @@ class Terms(BaseModel):
 
     def check(self, plan: Plan) -> None:
         """Raises a `Refusal`, which the coordinator sees, for a run that breaks a term."""
+        if self.max_epsilon is not None and plan.settings.epsilon is None:
+            raise Refusal("It sends nothing without noise (--max-epsilon). Run with --epsilon.")
         if plan.settings.secure:
             return
         flags = {

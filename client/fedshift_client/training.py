@@ -22,6 +22,8 @@ from fedshift.protocol import Config, Instruction, Update
 from fedshift.support.arrays import Sums, Weights
 from fedshift.support.seeds import derive_seed
 from fedshift_client.node import Node
+from fedshift_client.private import noised_counts
+from fedshift_client.private_training import trained_privately
 
 MOST_ROWS_TO_FUSE = 1_000_000  # their draws are held at once
 
@@ -38,7 +40,8 @@ def train_nodes(nodes: Sequence[Node], configs: Sequence[Config], arrays: Record
     trainer = trainer_for(model, nodes[0].settings.stack)
     mean = _WeightedMean(len(model.read()), model.device)
     losses: list[Tensor] = []
-    size = trainer.jobs_at_once(this.recipe, max(len(node.site.train) for node in nodes))
+    noised, most_rows = nodes[0].private, max(len(node.site.train) for node in nodes)
+    size = 1 if noised else trainer.jobs_at_once(this.recipe, most_rows)
     if fuses := len(nodes) > 1 and this.fuses():
         size = max(size, MOST_ROWS_TO_FUSE // this.recipe.batch_size)
     for first in range(0, len(nodes), size):
@@ -49,7 +52,11 @@ def train_nodes(nodes: Sequence[Node], configs: Sequence[Config], arrays: Record
             mean.add(fused[0][None], [sum(weights)])
             losses.append(fused[1])
             continue
-        for trained, loss in trainer.train(jobs, this.recipe):
+        for trained, loss in (
+            [trained_privately(nodes[first], turns[0], jobs[0], this.recipe, this.instruction)]
+            if noised
+            else trainer.train(jobs, this.recipe)
+        ):
             mean.add(trained, weights[done : done + len(trained)])
             losses.append(loss)
             for i, vector in enumerate(trained.unbind() if this.keeps_state else (), done):
@@ -121,7 +128,8 @@ class _Round:
         told, data = self.instruction, node.training_set(self.instruction.early)
         state = node.read_state(protocol.kept_of(config)) if self.keeps_state else {}
         steps = self.recipe.steps_on(len(data.labels))
-        turn = NodeRound(data.counts, told.census, told.lr, steps, self.start, self.received, state)
+        counts = noised_counts(node) if node.private else data.counts
+        turn = NodeRound(counts, told.census, told.lr, steps, self.start, self.received, state)
         own = {name: state[name] for name in self.private if name in state}
         start = self.model.overlay(self.shared, own) if own else self.shared
         job = Job(data, derive_seed(self.settings.seed, node.name, told.server_round), start)
@@ -136,6 +144,8 @@ class _Round:
         return turn, job
 
     def weight(self, turn: NodeRound) -> float:
+        if self.settings.epsilon is not None and overrides(self.method, "class_weights"):
+            return float(turn.counts.sum())  # a logit adjustment draws no row more than another
         if not 0 < (weight := float(self.method.weight(turn))) < math.inf:
             raise InputError(f"The method gave a node the weight {weight}. It must be positive.")
         return weight

@@ -82,6 +82,12 @@ class Budget:
         bounds = (divergence(releases, o) + float(self._overhead(np.array(o))) for o in orders)
         return max(min(bounds), 0.0) if releases else 0.0
 
+    @property
+    def spent_by_a_whole_run(self) -> float:
+        """Sampled steps are noised to match one sum over all rows, at `order`."""
+        releases = [(purpose, Release(self.noise(purpose))) for purpose in SHARES]
+        return divergence(releases, self.order) + float(self._overhead(np.array(self.order)))
+
     def _overhead(self, orders: Floats) -> Floats:
         """ε less the divergence (Balle et al., 2020, theorem 21), and the price of a stray name."""
         delta = self.delta - self.stray_chance

@@ -6,6 +6,7 @@ from fedshift.data.scenarios import default_skew
 from fedshift.errors import InputError
 from fedshift.methods import find_method
 from fedshift.methods.method import Method
+from fedshift.runs.private_settings import FIXED, check_private, private_defaults
 from fedshift.settings import Settings, overridden, suggestion, validated
 from fedshift.shift.estimators import BY_LIKELIHOOD, estimator_options, find_estimator
 
@@ -22,6 +23,12 @@ def resolve(settings: Settings, shape: tuple[int, ...], nodes: int, rows: int) -
     method, given = method_of(settings), settings.model_dump(exclude_none=True)
     usual = usual_defaults(settings, shape, nodes, rows)
     chosen = overridden(usual, method.defaults(usual))
+    fixed = dict(method.fixed)
+    if settings.epsilon is not None:
+        chosen = overridden(
+            chosen, private_defaults(settings, shape, nodes, rows, are_pictures(shape))
+        )
+        fixed |= FIXED | {"nodes_per_round": max(nodes, settings.nodes_per_round)}
     values = overridden(chosen, given) | {"nodes": nodes}
     if settings.one_gradient:
         # One plain step at rate 1 leaves x − g, from which the server reads the gradient.
@@ -36,7 +43,7 @@ def resolve(settings: Settings, shape: tuple[int, ...], nodes: int, rows: int) -
             values["server_lr"] = chosen["lr"]
     values.setdefault("eval_every", -(-values["rounds"] // 10))
     values.setdefault("predictor_rounds", values["rounds"] // 2)
-    resolved = validated(Settings, values, method.fixed)
+    resolved = validated(Settings, values, fixed)
     _check(resolved, shape)
     return resolved
 
@@ -86,6 +93,7 @@ def own_option_names(settings: Settings) -> set[str]:
 
 def check_plugins(settings: Settings) -> None:
     """Load the method and the estimator with their own settings, before any work is done."""
+    check_private(settings)
     known = sorted(own_option_names(settings))
     for key in sorted(settings.set.keys() - known):
         offer = f"They have {', '.join(known)}." if known else "They have none of their own."

@@ -28,6 +28,10 @@ def site_result_path(node: str) -> str:
     return f"sites/{file_stem(node)}.json"
 
 
+def site_tallies_path(node: str) -> str:
+    return f"sites/tallies/{file_stem(node)}.safetensors"
+
+
 def predictions_path(node: str) -> str:
     return f"predictions/{file_stem(node)}.csv"
 

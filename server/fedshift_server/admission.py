@@ -13,6 +13,7 @@ from fedshift.aggregation.sums import add
 from fedshift.data.agreement import agree, check_fits, notes
 from fedshift.data.description import Disclosure, by_name
 from fedshift.data.misfits import misfits, without_rare_columns
+from fedshift.data.rough_schema import check_form
 from fedshift.data.schema import Schema
 from fedshift.errors import InputError, RunError
 from fedshift.protocol import Introduction, Notice
@@ -20,6 +21,7 @@ from fedshift.support.arrays import Sums, Weights
 from fedshift.support.files import printable
 from fedshift.support.spelling import listed
 from fedshift_server.federation import LONGEST_REASON, POLL_SECONDS, Federation, Member
+from fedshift_server.survey import Survey
 
 Enrolled = Callable[[], dict[int, str]]
 MOST_TRIES = 3
@@ -32,6 +34,7 @@ class Admission:
     federation: Federation
     enrolled: Enrolled | None
     secure: bool = False
+    survey: Survey | None = None  # under --epsilon
     schema: Schema | None = None
     _shapes: dict[Member, Shapes] = field(default_factory=dict)  # of the sums still to come
     _tries: Counter[int] = field(default_factory=Counter)
@@ -56,6 +59,13 @@ class Admission:
                     break
             time.sleep(POLL_SECONDS)
         self._check_quorum(len(introduced))
+        if self.survey and self.schema is None:
+            self._refuse(faults := self.survey.misfits(introduced) if self.enrolled else {})
+            introduced = {
+                member: told for member, told in introduced.items() if member not in faults
+            }
+            self._check_quorum(len(introduced))
+            self.schema = self.survey.schema(introduced)
         if self.secure and self.schema is None:
             introduced, total = self._statistics(introduced)
             self._agree(introduced, total)
@@ -152,7 +162,7 @@ class Admission:
 
         def read(member: Member, content: RecordDict) -> Weights:
             told[member] = self._disclosure(member, protocol.body_of(content, Introduction))
-            if self.schema or self.secure:
+            if self.schema or self.secure or self.survey:
                 return {}
             return by_name(told[member], protocol.sums_of(content))
 
@@ -172,7 +182,9 @@ class Admission:
     def _fault(self, member: Member, told: Disclosure) -> InputError | None:
         """What keeps a site out once the schema stands. A simulated one stops the run."""
         try:
-            if self.schema is not None:
+            if self.schema is not None and self.survey:
+                check_form(told, self.schema, "This site")
+            elif self.schema is not None:
                 check_fits(told, self.schema)
                 before = self.federation.members.get(member.name)
                 if before is not None and before.digest != told.digest:
@@ -192,7 +204,7 @@ class Admission:
             self._refusals.pop(newcomer.name, None)
             member = self.federation.members.setdefault(newcomer.name, newcomer)
             member.node_id, member.digest = newcomer.node_id, told.digest
-            member.labelled, member.timed = bool(told.classes), told.timed
+            member.labelled, member.timed = bool(told.classes or self.survey), told.timed
             member.has_test_rows, member.voucher = told.has_test_rows, newcomer.voucher
         if self.enrolled is None:
             return

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from flwr.app import RecordDict
@@ -10,13 +11,15 @@ from pydantic import BaseModel
 from fedshift import protocol
 from fedshift.aggregation.census import Census
 from fedshift.aggregation.fixed_point import Shapes
-from fedshift.aggregation.sums import under
+from fedshift.aggregation.sums import summed, under
 from fedshift.data.bins import column_count
 from fedshift.data.schema import Schema
 from fedshift.learning import tallies
 from fedshift.protocol import CalibrationRequest, FinishRequest, Outcome, Ratio, RuleRequest, Score
 from fedshift.runs import totals
+from fedshift.runs.checkpoint import read_arrays
 from fedshift.runs.records import Scores
+from fedshift.runs.store import site_result_path, site_tallies_path
 from fedshift.shift import backtest, drift
 from fedshift.shift.anchor import PACES
 from fedshift.shift.calibration import Calibrator, Derivatives, fit_across_nodes
@@ -109,6 +112,8 @@ class Queries:
             options=self.settings.set,
             pooled_mix=shares(self.census.counts).tolist() if guarded else None,
         )
+        if self.settings.epsilon is not None:
+            return rule  # each site does the rest at home
         if estimator not in BY_LIKELIHOOD:
             # Under label shift, outputs by true class are the same at every node, so they add up.
             self._assess(rule, histograms=last and guarded)
@@ -150,7 +155,8 @@ class Queries:
             **dict(self.request), rule=rule, histograms=histograms, tallied=named, pooled_mix=mix
         )
 
-    def outcomes(self, request: FinishRequest) -> Outcomes:
+    def outcomes(self, request: FinishRequest, homes: Path | None = None) -> Outcomes:
+        """`homes` is where simulated nodes kept the results that they may not send."""
         outcomes = {}
         stages, size = 1 if self.settings.adapt == "none" else 2, len(request.tallied)
         shapes = {
@@ -174,6 +180,8 @@ class Queries:
 
         question = self._question(protocol.FINISH, "the last evaluation", request, shapes)
         total, senders = self.federation.total(question, read)
+        if homes:
+            total = summed(read(member, _kept_at_home(homes, member)) for member in senders)
         undisclosed = under("results", total)
         alone = {member.name: each.alone for member, each in outcomes.items() if each.alone}
         if all_alone := totals.all_alone(undisclosed):
@@ -249,6 +257,12 @@ class Queries:
         }
         records = self.records if with_model else {}
         return self.federation.question(message_type, topic, configs, records, shapes)
+
+
+def _kept_at_home(folder: Path, member: Member) -> RecordDict:
+    outcome = Outcome.model_validate_json((folder / site_result_path(member.name)).read_bytes())
+    sums, _ = read_arrays(folder / site_tallies_path(member.name))
+    return RecordDict({**protocol.body_content(outcome), **protocol.sums_content(sums)})
 
 
 def _without_intervals(rule: Rule) -> Rule:

@@ -7,6 +7,7 @@ import torch
 
 from fedshift.data.schema import Schema
 from fedshift.errors import InputError
+from fedshift.learning.private import try_model
 from fedshift.models.builders import build_model, takes_integers
 from fedshift.models.flat import FlatModel, fresh_model
 from fedshift.models.frozen import check_same, fingerprint
@@ -37,6 +38,8 @@ def start_of(
     model = built(freeze=not resumed or schema.frozen is not None)
     weights, mark = model.unpack(model.read()), fingerprint(model.frozen)
     if not resumed:
+        if settings.epsilon is not None:
+            try_model(model, name, schema.shape)
         schema = _as_asked(schema, model, settings, warn)
         if model.frozen and _after_a_pass(model, schema) != mark:
             warn(f"{name} changes its frozen arrays as it runs, so they are sent in every round.")

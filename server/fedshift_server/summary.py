@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from statistics import median
+from typing import Any
 
 import numpy as np
 
+from fedshift.aggregation.budget import Budget
 from fedshift.aggregation.sums import summed
 from fedshift.runs.checkpoint import Progress
 from fedshift.runs.records import NodeResult, RoundRecord, Summary
@@ -32,6 +34,7 @@ def summarise(
         nodes=len(progress.nodes),
         rounds=progress.round,
         seed=settings.seed,
+        **_spent(settings),
         **figures(total),
         worst_node_accuracy=min(
             (n.accuracy for n in nodes if n.accuracy is not None), default=None
@@ -44,3 +47,11 @@ def summarise(
         dropped=progress.dropped,
         warnings=cautions,
     )
+
+
+def _spent(settings: Settings) -> dict[str, Any]:
+    """A finished run has asked each site for all its shares, and no site gives more."""
+    if settings.epsilon is None:
+        return {}
+    budget = Budget(settings.epsilon, settings.delta)
+    return {"epsilon": budget.spent_by_a_whole_run, "delta": budget.delta}

@@ -1,0 +1,58 @@
+"""A node's round under --epsilon. The method's hooks get noised counts and a noised model only."""
+
+import logging
+from math import ceil, floor, log10
+
+import numpy as np
+from torch import Tensor
+
+from fedshift.aggregation.budget import Release
+from fedshift.learning.private import Privacy, check_model, train_privately
+from fedshift.learning.training import Job, Recipe
+from fedshift.methods.method import NodeRound
+from fedshift.protocol import Instruction
+from fedshift.shift.weights import shares
+from fedshift.support.arrays import Floats
+from fedshift_client.node import Node
+
+PASSES = 20  # over the rows in a whole run, unless --batch-size asks for more
+
+
+def trained_privately(
+    node: Node, turn: NodeRound, job: Job, recipe: Recipe, told: Instruction
+) -> tuple[Tensor, Tensor]:
+    """As a stack of one: the trained vector, and its loss."""
+    settings, account, rows = node.settings, node.account, float(turn.counts.sum())
+    check_model(node.model, str(settings.model))
+    steps = (settings.rounds or 1) * recipe.steps
+    rate = sampling_rate(rows, settings.batch_size, steps)
+    release = Release(account.budget.noise("training", rate, steps), rate, recipe.steps)
+    if (random := account.train(release, told.server_round)) is None:
+        logging.getLogger("flwr").warning(
+            "Repeated rounds have used up this run's ε, so round %d leaves the model as it is.",
+            told.server_round,
+        )
+        return job.start[None], job.start.new_zeros(1)
+    weighted = job.sampling_weights is not None or job.loss_weights is not None
+    offset = _logit_adjustment(node, turn) if weighted else np.zeros(node.classes)
+    counts, clip = turn.counts.astype(float), settings.clip or 1.0
+    privacy = Privacy(rate, clip, release.noise, rows, counts, offset, random)
+    vector, loss = train_privately(node.model, job, recipe, privacy)
+    return vector[None], vector.new_tensor([loss])
+
+
+def sampling_rate(rows: float, batch_size: int, steps: int) -> float:
+    """Rounded up to two digits, so that sites share the accountant's work."""
+    rate = max(PASSES / steps, batch_size / rows)
+    digits = 1 - floor(log10(rate))
+    return min(round(ceil(rate * 10.0**digits - 1e-9) / 10.0**digits, digits), 1.0)
+
+
+def _logit_adjustment(node: Node, turn: NodeRound) -> Floats:
+    """Drawing rows by weight would void the accounting, and clipping would undo a weighted loss.
+
+    With log(own mix / target) added to the logits, the model learns the target's mix all the same.
+    """
+    target = node.method.trained_prior(turn.census)
+    own = shares(turn.counts + node.account.budget.noise("counts") / 2)
+    return np.log(own / np.where(target > 0, target, 1 / len(target)))
