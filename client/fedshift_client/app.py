@@ -1,9 +1,8 @@
 """The Flower ClientApp: the same on the Ray grid, in Flower's runtime and at a real site."""
 
-import logging
 import pkgutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -16,17 +15,18 @@ from fedshift.data import sources
 from fedshift.data.description import describe
 from fedshift.data.sites import Site
 from fedshift.data.tables.options import Reading
-from fedshift.errors import FedshiftError, InputError, RunError, explained
+from fedshift.errors import InputError, explained
 from fedshift.protocol import Introduction, Plan
 from fedshift.runs.store import FolderStore
 from fedshift.settings import Settings
-from fedshift.support.files import file_stem
+from fedshift.support.plugins import AT_SITES
 from fedshift_client.inspection import telling
 from fedshift_client.node import Node
 from fedshift_client.outbox import Outbox
 from fedshift_client.sent_log import log_sent
+from fedshift_client.site_folder import run_folder
 from fedshift_client.terms import Terms
-from fedshift_client.unchanged import check_class_counts, note_class_counts
+from fedshift_client.visits import check_data, visit
 
 Locate = Callable[[Context, Plan], Node]
 
@@ -41,9 +41,11 @@ HANDLERS = {
     protocol.TRAIN: "fedshift_client.training:train_node",
     protocol.EVALUATE: "fedshift_client.evaluation:evaluate",
     protocol.FINISH: "fedshift_client.evaluation:finish",
+    protocol.DELIVER: "fedshift_client.evaluation:deliver",
+    protocol.NOTICE: "fedshift_client.visits:notice",
 }
 # The coordinator names no file at a real site.
-OWN_PATHS = Settings().model_dump(include={"dataset", "data_dir", "partition"})
+OWN_PATHS = Settings(dataset=AT_SITES).model_dump(include={"dataset", "data_dir", "partition"})
 
 
 def build_app(locate: Locate) -> ClientApp:
@@ -75,7 +77,7 @@ def locate_by_config(context: Context, plan: Plan) -> Node:
         reading = Reading.model_validate_json(str(config.get("reading", "{}")))
         folder = Path(str(config["data"]))
         site = sources.load_site(folder, str(config["name"]), **table, reading=reading)
-        store = FolderStore(_run_folder(context, plan))
+        store = FolderStore(run_folder(Path(str(config["folder"])), plan.run))
         device, threads = str(config.get("device", "auto")), int(config.get("threads", 1))
         own = {**table, **dict(reading), **OWN_PATHS, "device": device, "threads": threads}
         return Node(site, plan, store, own_settings=own)
@@ -88,10 +90,6 @@ def locate_by_config(context: Context, plan: Plan) -> Node:
 
 def _is_real_site(context: Context) -> bool:
     return "data" in context.node_config
-
-
-def _run_folder(context: Context, plan: Plan) -> Path:
-    return Path(str(context.node_config["folder"])) / file_stem(plan.run)
 
 
 @lru_cache(maxsize=1)
@@ -113,40 +111,31 @@ def _answer(locate: Locate, message: Message, context: Context) -> Message:
 def _reply(locate: Locate, message: Message, context: Context) -> Message:
     kind, asked = message.metadata.message_type, message.content
     try:
-        with _agreed(context, protocol.config_of(message.content)["plan"]) as plan:
+        with _agreed(context, message) as plan:
             node = locate(context, plan)
             if _is_real_site(context):
-                joining = message.metadata.message_type == protocol.JOIN
-                guard = note_class_counts if joining else check_class_counts
-                guard(node.site.train, _run_folder(context, node.plan))
+                check_data(node, kind)
             outbox = Outbox.of(node, context.node_config)
             if kind in secure_protocol.STEPS:
                 return Message(outbox.step(kind, asked), reply_to=message)
             reply = pkgutil.resolve_name(HANDLERS[kind])(node, asked)
             return Message(outbox.outgoing(kind, asked, reply), reply_to=message)
     except Exception as error:
-        told = explained(error)
-        if _is_real_site(context):
-            told = _for_the_coordinator(told or error)
-        if told is None:
+        if (told := explained(error)) is None:
             raise
         return Message(protocol.to_error(told), reply_to=message)
 
 
-def _agreed(context: Context, plan_text: str) -> AbstractContextManager[Plan]:
-    if _is_real_site(context):
-        return Terms.of(context.node_config).applied(plan_text)
-    return nullcontext(protocol.read_plan(plan_text))
-
-
-def _for_the_coordinator(error: Exception) -> FedshiftError:
-    """Other errors may quote a cell, so their text stays at the site."""
-    expected = isinstance(error, FedshiftError)
-    logging.getLogger("flwr").error("%s", error, exc_info=not expected)
-    if isinstance(error, RunError):
-        return error
-    kind = InputError if expected else RunError
-    return kind("It could not use its data or these settings; the site's own log says why.")
+@contextmanager
+def _agreed(context: Context, message: Message) -> Iterator[Plan]:
+    if not _is_real_site(context):
+        yield protocol.read_plan(protocol.config_of(message.content)["plan"])
+        return
+    with (
+        visit(Path(str(context.node_config["folder"])), message) as plan_text,
+        Terms.of(context.node_config).applied(plan_text) as plan,
+    ):
+        yield plan
 
 
 app = build_app(locate_by_config)

@@ -1,6 +1,5 @@
 """Scoring the shared model on a node's test rows and, after the last round, adapting it."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +24,7 @@ from fedshift.shift.weights import shares
 from fedshift.support.arrays import Features, Floats, Ints, Weights
 from fedshift_client.adaptation import olsa_arrays
 from fedshift_client.alone import answer_alone
+from fedshift_client.answer import write_answer
 from fedshift_client.estimation import histograms, history, true_prior
 from fedshift_client.inspection import data_cautions
 from fedshift_client.node import Node
@@ -78,9 +78,6 @@ def finish(node: Node, content: RecordDict) -> RecordDict:
     result = NodeResult(
         node=node.name, train_rows=len(site.train), test_rows=len(site.test), **figures
     )
-    if not node.peers:
-        for caution in data_cautions(node, in_full=True):
-            logging.getLogger("flwr").warning("%s: %s", caution.code, caution.message)
     cautions = [
         *data_cautions(node, bool(node.peers)),
         *(prediction.cautions if prediction else []),
@@ -88,7 +85,17 @@ def finish(node: Node, content: RecordDict) -> RecordDict:
     outputs = [plain] if adapted is None else [plain, adapted]
     sums, alone = _for_the_report(node, request, features, outputs)
     outcome = Outcome(result=result, cautions=cautions, real=site.real, alone=alone)
+    if not node.peers:
+        # The site gets a prevalence even from a run that asks for none.
+        own = prediction or (trained.predict(features, logits) if len(site.test) else None)
+        write_answer(node, request, outcome, sums, own)
     return RecordDict({**protocol.body_content(outcome), **protocol.sums_content(sums)})
+
+
+def deliver(node: Node, content: RecordDict) -> RecordDict:
+    """The run is over, so nothing goes back."""
+    finish(node, content)
+    return RecordDict()
 
 
 def _own_trained_model(node: Node, request: FinishRequest, content: RecordDict) -> TrainedModel:

@@ -1,31 +1,46 @@
-"""A real site reads its files for every message, and they may be replaced between two."""
+"""A real site's files may be replaced during a run. It checks that itself, and sends no digest."""
 
-import json
 from collections import Counter
+from functools import lru_cache
 from pathlib import Path
 
-from fedshift.data.sites import Rows
+from pydantic import BaseModel
+
+from fedshift.data.fingerprint import fingerprint
+from fedshift.data.sites import Site
 from fedshift.errors import RunError
-from fedshift.formats import Format, upgraded
-from fedshift.support.files import write_atomically
-
-JOINED = "joined.json"
+from fedshift.formats import Format
+from fedshift.runs.folder import JOINED, RunFolder, read_record
 
 
-def note_class_counts(rows: Rows, folder: Path) -> None:
-    joined = {"format": Format.JOINED.version, "counts": _counts(rows)}
-    write_atomically(folder / JOINED, json.dumps(joined))
+class Joined(BaseModel):
+    """joined.json. An early one has only the counts."""
+
+    format: int = Format.JOINED.version
+    counts: dict[str, int]
+    fingerprints: dict[str, str] = {}
+    in_use: bool = False  # until the run has used the rows, the site may mend them and join anew
 
 
-def check_class_counts(rows: Rows, folder: Path) -> None:
-    """The site's ratio and its weight in the mean rest on the counts that it joined with."""
-    path = folder / JOINED
-    if not path.is_file():  # a new --dir, which methods without state can do with
-        return
-    joined = upgraded(Format.JOINED, json.loads(path.read_bytes()), path)
-    if joined["counts"] != _counts(rows):
-        raise RunError("Its training data changed during this run. Put the earlier files back.")
+def check_unchanged(site: Site, folder: Path, joining: bool, using: bool) -> None:
+    """The site's ratio, its weight and its held-out rows rest on the rows that it joined with."""
+    now, path = _joined(site), folder / JOINED
+    before = read_record(path, Joined, Format.JOINED) if path.is_file() else None
+    if before is not None and (before.in_use or not joining):
+        changed = [
+            part for part, mark in before.fingerprints.items() if now.fingerprints[part] != mark
+        ]
+        for part in ["training"] if before.counts != now.counts else changed:
+            raise RunError(f"Its {part} data changed during this run. Put the earlier files back.")
+    now = now.model_copy(update={"in_use": using or bool(before and before.in_use)})
+    if now != before:
+        RunFolder(folder).write_record(JOINED, now)
 
 
-def _counts(rows: Rows) -> dict[str, int]:
-    return {rows.classes[label]: n for label, n in Counter(rows.labels.tolist()).items()}
+@lru_cache(maxsize=1)
+def _joined(site: Site) -> Joined:
+    counts = Counter(site.train.labels.tolist())
+    return Joined(
+        counts={site.train.classes[label]: count for label, count in counts.items()},
+        fingerprints={"training": fingerprint(site.train), "test": fingerprint(site.test)},
+    )

@@ -14,16 +14,22 @@ from fedshift.data.sites import Rows, Site
 from fedshift.data.tables.columns import FeatureTable
 
 
+def fingerprint(rows: Rows, pool: str | None = None) -> str:
+    """All of their pool counts. `pool` is its digest, if that is known."""
+    times = () if rows.times is None else (rows.times,)
+    pool = pool or _digest(_contents(rows))
+    return _digest([pool, rows.classes, rows.picked, rows.labels, *times])
+
+
 def fingerprints(sites: Iterable[Site]) -> dict[str, str]:
-    """By name. A pool that many nodes share is read once, and counts whole for each."""
+    """By name. What many nodes share is read once."""
     pools: dict[int, str] = {}
 
     @cache
     def of_rows(rows: Rows) -> str:
         if id(rows.pool) not in pools:
             pools[id(rows.pool)] = _digest(_contents(rows))
-        times = () if rows.times is None else (rows.times,)
-        return _digest([pools[id(rows.pool)], rows.classes, rows.picked, rows.labels, *times])
+        return fingerprint(rows, pools[id(rows.pool)])
 
     return {site.name: _digest([of_rows(site.train), of_rows(site.test)]) for site in sites}
 

@@ -14,6 +14,23 @@ NOT_ESTIMATED = "This run estimated no prevalence. For that, run it with --adapt
 
 def answer_section(results: NodeResults, summary: Summary, settings: Settings) -> Section:
     sites, lone = site_answers(results, summary), lone_class(results)
+    estimated = any(node.prevalence for node in results.nodes)
+    subject = "Prevalence" if lone is None else f"Share of “{results.classes[lone]}”"
+    opening = _changes(sites, lone is None) if estimated else NOT_ESTIMATED
+    if settings.site and settings.label and not settings.time:
+        opening += " Without --time, each site's labelled rows were split at random."
+    if warned := sum(bool(site.cautions) for site in sites):
+        opening += f" See the warning{'s' * (warned > 1)} at {counted(warned, 'site')}."
+    parts: list[Part] = [opening, shares_table(results, summary)]
+    return Section(f"{subject} at each site", parts)
+
+
+def shares_table(results: NodeResults, summary: Summary, by_class: bool = False) -> Fragment:
+    """With the warnings. Of two classes it shows one, unless `by_class`."""
+    sites, lone = (
+        site_answers(results, summary, by_class),
+        None if by_class else lone_class(results),
+    )
     shares = [share for site in sites for share in (*site.shares, *site.folded)]
     estimated = any(share.now is not None for share in shares)
     labelled = any(share.true is not None for share in shares)
@@ -36,17 +53,10 @@ def answer_section(results: NodeResults, summary: Summary, settings: Settings) -
         "estimated": estimated,
         "labelled": labelled,
         "lone": lone is not None,
-        "long_names": max(map(len, results.classes)) > SHORT_NAME,
+        "long_names": by_class or max(map(len, results.classes)) > SHORT_NAME,
         "scale": max((max(share.size, share.high or 0) for share in shares), default=0) or 1,
     }
-    subject = "Prevalence" if lone is None else f"Share of “{results.classes[lone]}”"
-    opening = _changes(sites, lone is None) if estimated else NOT_ESTIMATED
-    if settings.site and settings.label and not settings.time:
-        opening += " Without --time, each site's labelled rows were split at random."
-    if warned := sum(bool(site.cautions) for site in sites):
-        opening += f" See the warning{'s' * (warned > 1)} at {counted(warned, 'site')}."
-    parts: list[Part] = [opening, Fragment("sites.html", values)]
-    return Section(f"{subject} at each site", parts)
+    return Fragment("sites.html", values)
 
 
 def _changes(sites: Sequence[SiteAnswer], name_class: bool) -> str:

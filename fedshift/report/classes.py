@@ -47,6 +47,8 @@ def score_sections(results: NodeResults, scores: Scores, settings: Settings) -> 
 def _basis(results: NodeResults, scores: Scores, settings: Settings) -> str:
     rows, noun = int(np.sum(scores.confusion[0])), "site" if scores.real_sites else "node"
     text = f"From here on, {counted(rows, 'labelled test row')} of all {noun}s count together."
+    if len(results.names) == 1:
+        text = f"From here on, the figures are of {counted(rows, 'labelled test row')}."
     if settings.common_test:
         text += " A row of the common test set counts once for each node."
     if rows < sum(sum(node.class_rows or []) for node in results.nodes):

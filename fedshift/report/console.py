@@ -15,6 +15,7 @@ from fedshift.runs.folder import RunFolder
 from fedshift.runs.records import Event, NodeResults, RoundRecord, Summary
 from fedshift.support.files import printable
 from fedshift.support.spelling import listed
+from fedshift.support.stamps import stamp
 
 MOST_CLASSES_SHOWN, MOST_SITES_SHOWN = 20, 8
 FIGURES = {
@@ -49,18 +50,19 @@ def watch() -> Iterator[Callable[[Event], None]]:
     task = progress.add_task("Starting", total=None)
 
     def show(event: Event) -> None:
+        lead = f"{stamp(event.run, event.time)} " if event.time else ""
         if event.kind == "stage":
-            console.print(printable(event.text))
+            console.print(lead + printable(event.text))
             progress.update(task, description=printable(event.text))
         elif event.kind in ("warning", "caution"):
             errors = console if console.is_terminal else _console(stderr=True)
-            errors.print(f"Warning: {printable(event.text)}", style="yellow")
+            errors.print(f"{lead}Warning: {printable(event.text)}", style="yellow")
         elif event.record and event.rounds:
             record, line = event.record, _round_line(event.record, event.rounds)
             progress.update(task, description=line, completed=record.round, total=event.rounds + 1)
             tenth = record.round % -(-event.rounds // 10) == 0 or record.round == event.rounds
-            if record.accuracy is not None or (tenth and not console.is_terminal):
-                console.print(line)
+            if record.accuracy is not None or ((tenth or lead) and not console.is_terminal):
+                console.print(lead + line)
 
     if console.is_terminal:
         with progress:

@@ -12,6 +12,7 @@ from fedshift.report.classes import score_sections
 from fedshift.report.mixes import MOST_BARS, commonest_classes, mixes_plot, prevalence_plot
 from fedshift.report.page import Fragment, Plot, Section, write_page
 from fedshift.report.scores import accuracy_plot, curves_plot
+from fedshift.report.site import write_site_page
 from fedshift.report.table import Table, counted, duration, score
 from fedshift.report.totals import mix_section, scores_section
 from fedshift.report.worth import adapting_section, federating_section
@@ -19,6 +20,7 @@ from fedshift.runs.card import ModelCard
 from fedshift.runs.folder import MODEL_CARD, RunFolder, read_record
 from fedshift.runs.records import NodeResult, NodeResults, Scores, Summary
 from fedshift.settings import DATASETS, Settings, dashed
+from fedshift.shift.backtest import Backtest
 from fedshift.support import plugins
 from fedshift.support.spelling import listed, natural_order
 
@@ -30,6 +32,10 @@ DEALING = (
 
 def write_run_report(folder: RunFolder, summary: Summary, pdf: bool = False) -> None:
     """Write report.html and figures/. Every run does this, so PDFs come only on request."""
+    if folder.is_a_sites:
+        used = settings_table(folder.settings(), (*DEALING, "dataset"))
+        write_site_page(folder, summary, _backtest(folder, summary), used, pdf)
+        return
     scores = folder.scores()
     page = _owners_page if scores.real_sites else _researchers_page
     (_totals_page if folder.nodes().totals_only else page)(folder, summary, scores, pdf)
@@ -37,7 +43,10 @@ def write_run_report(folder: RunFolder, summary: Summary, pdf: bool = False) -> 
 
 def _totals_page(folder: RunFolder, summary: Summary, scores: Scores, pdf: bool) -> None:
     settings, results = folder.settings(), folder.nodes()
-    unused = (*DEALING, *(("dataset",) if settings.dataset in DATASETS else ()))
+    unused = (
+        *DEALING,
+        *(("dataset",) if settings.dataset in (*DATASETS, plugins.AT_SITES) else ()),
+    )
     sections = [
         mix_section(results.nodes[0], results.classes, summary.nodes),
         scores_section(summary, scores),
@@ -58,16 +67,13 @@ def _totals_page(folder: RunFolder, summary: Summary, scores: Scores, pdf: bool)
 
 def _owners_page(folder: RunFolder, summary: Summary, scores: Scores, pdf: bool) -> None:
     settings, results = folder.settings(), folder.nodes()
-    backtest = None
-    if summary.backtest_error is not None:
-        backtest = read_record(folder.path / MODEL_CARD, ModelCard, Format.CARD).backtest
     # A deployment's settings name no data, and a run from Python only a placeholder.
-    source = settings.dataset not in (*DATASETS, plugins.DATA)
+    source = settings.dataset not in (*DATASETS, plugins.DATA, plugins.AT_SITES)
     accuracy, notes = accuracy_plot(results, "site"), run_notes(folder, summary)
     training = [*_curves(folder, summary), mixes_plot(results, noun="site")]
     sections = [
         answer_section(results, summary, settings),
-        adapting_section(results, summary, scores, backtest),
+        adapting_section(results, summary, scores, _backtest(folder, summary)),
         federating_section(results, scores),
         *score_sections(results, scores, settings),
         Section("Notes on the run", [Fragment("notes.html", {"notices": notes})] if notes else []),
@@ -160,6 +166,12 @@ def setting_text(value: object) -> str:
 
 def dataset_name(settings: Settings) -> str:
     return Path(settings.dataset).name or settings.dataset
+
+
+def _backtest(folder: RunFolder, summary: Summary) -> Backtest | None:
+    if summary.backtest_error is None:
+        return None
+    return read_record(folder.path / MODEL_CARD, ModelCard, Format.CARD).backtest
 
 
 def _curves(folder: RunFolder, summary: Summary) -> list[Plot]:

@@ -60,12 +60,14 @@ def lone_class(results: NodeResults) -> int | None:
     return 1 - int(np.sum(mixes, axis=0).argmax()) if mixes and len(results.classes) == 2 else None
 
 
-def site_answers(results: NodeResults, summary: Summary) -> list[SiteAnswer]:
+def site_answers(
+    results: NodeResults, summary: Summary, by_class: bool = False
+) -> list[SiteAnswer]:
     """In natural order, with the sites that did not reply at the end of the run."""
     cautions: dict[str | None, list[Caution]] = {}
     for caution in summary.warnings:
         cautions.setdefault(caution.site, []).append(caution)
-    count, lone, answers = len(results.nodes), lone_class(results), []
+    count, lone, answers = len(results.nodes), None if by_class else lone_class(results), []
     for node in results.nodes:
         shares = _shares(node, results.classes)
         parts = _in_sight_and_folded(shares, count) if lone is None else ([shares[lone]], [])

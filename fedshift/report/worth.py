@@ -50,7 +50,7 @@ def adapting_section(
             text += " With --time, a backtest on the latest labelled rows would stand in for them."
             return Section(title, [text], verdict="Unknown.")
         verdict = "In the backtest, yes." if backtest.helps else "In the backtest, no."
-        return Section(title, [text, _backtest(backtest), ERROR_MEANING], verdict=verdict)
+        return Section(title, [text, backtest_text(backtest), ERROR_MEANING], verdict=verdict)
 
     scored = np.array([(n.adapted_accuracy, n.accuracy) for n in results.nodes], float)
     scored = scored[~np.isnan(scored).any(axis=1)]
@@ -60,7 +60,7 @@ def adapting_section(
     # The estimate has to beat the better of the two answers that need no estimate.
     rivals = [_errors(results, "train_mix"), _errors(results, "counted_mix")]
     prevalence = min((_closer(errors) for errors in rivals if errors), default=None)
-    parts += [_backtest(backtest)] if backtest else []
+    parts += [backtest_text(backtest)] if backtest else []
     # A gain without a variance comes from a run that is older than scores.json.
     verdict = "" if accuracy and not scores.variances[0] else _verdict(accuracy, prevalence)
     return Section(title, [*parts, ERROR_MEANING], verdict=verdict)
@@ -178,7 +178,7 @@ def prevalence_sentences(summary: Summary) -> Iterator[str]:
             yield "That is too few: read them as wider than they are."
 
 
-def _backtest(backtest: Backtest) -> str:
+def backtest_text(backtest: Backtest) -> str:
     text = (
         "In the backtest, which needs no test labels, each site estimated the mix of its latest "
         f"training rows as if it were unknown. The error was {score(backtest.error)}, against "

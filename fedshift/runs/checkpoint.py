@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
@@ -23,6 +24,8 @@ class Progress(BaseModel):
     format: int = Format.CHECKPOINT.version
     run: str
     data_schema: Schema
+    settings: dict[str, Any] = {}  # these two for `runs.resuming`
+    data: dict[str, str] = {}  # simulated nodes' fingerprints
     round: int = 0
     seconds: float = 0.0
     bytes_sent: int = 0

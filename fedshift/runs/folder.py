@@ -28,6 +28,7 @@ CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model.safetensors"
 MODEL_CARD = "model.json"
 PARTITION = "partition.json"
+JOINED = "joined.json"  # only at a real site
 TENSORBOARD = "tensorboard"
 LOCK = ".lock"
 REPLACED = ".replaced"
@@ -75,6 +76,11 @@ class RunFolder:
     def finished(self) -> bool:
         """summary.json is written last."""
         return (self.path / SUMMARY).is_file()
+
+    @property
+    def is_a_sites(self) -> bool:
+        """Whether a real site wrote it for itself. Then it tells of that site alone."""
+        return (self.path / JOINED).is_file()
 
     def check_free(self, overwrite: bool = False) -> None:
         if self.path.exists() and not self.path.is_dir():

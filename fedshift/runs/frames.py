@@ -37,7 +37,9 @@ def typed(names: Sequence[str]) -> pd.Index:
 
 
 def history(rounds: Sequence[RoundRecord]) -> pd.DataFrame:
-    table = pd.DataFrame([record.model_dump() for record in rounds])
+    table = pd.DataFrame(
+        [record.model_dump() for record in rounds], columns=[*RoundRecord.model_fields]
+    )
     return table.astype({"accuracy": float, "worst_node_accuracy": float}).set_index("round")
 
 

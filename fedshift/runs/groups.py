@@ -106,13 +106,13 @@ def predict_groups(
 def _parts(
     run: Path, card: ModelCard, new: NewRows, site: str | None
 ) -> tuple[list[_Part], list[str]]:
-    # A real site's folder has no list of the run's sites.
+    # An early real site's folder has no list of sites.
     names = RunFolder(run).nodes().names if (run / NODES).is_file() else []
     known = {key(name): name for name in names}
     if site is not None and site not in names:
         site = known.get(key(site), site)
     if new.sites is None:
-        if site is None and card.time is not None and len(names) == 1:
+        if site is None and len(names) == 1 and (card.time or RunFolder(run).is_a_sites):
             site = names[0]
         return [_Part(None, site, np.arange(len(new.rows)))], []
     if site is not None:

@@ -111,11 +111,16 @@ class Scores(BaseModel):
     alone: dict[str, Alone] = {}
 
 
+EventKind = Literal["stage", "warning", "caution", "round", "failed"]
+
+
 class Event(BaseModel):
     """A line of events.jsonl: progress, for whoever watches the run."""
 
-    kind: Literal["stage", "warning", "caution", "round", "failed"]
+    kind: EventKind
     text: str = ""
     record: RoundRecord | None = None
     rounds: int | None = None
     exit_status: int | None = None
+    time: str | None = None  # these two in a deployment
+    run: str | None = None

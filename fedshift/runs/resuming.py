@@ -1,12 +1,11 @@
 """A run goes on only with the settings and the rows that its checkpoint was trained with."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from fedshift.errors import InputError
 from fedshift.formats import Format, upgraded
-from fedshift.runs.checkpoint import read_arrays
+from fedshift.runs.checkpoint import Checkpoint, Progress
 from fedshift.runs.folder import CHECKPOINT, CONFIG, RunFolder
 from fedshift.settings import Settings, dashed, read_toml, validated
 from fedshift.support.spelling import listed
@@ -28,13 +27,13 @@ def recorded(settings: Settings) -> dict[str, Any]:
 
 def resumed_settings(folder: RunFolder) -> Settings:
     """Those of config.toml, unless it is cut off or edited. Without the file, the checkpoint's."""
-    path, record = folder.path / CONFIG, _progress(folder).get("settings")
-    if not record:
+    path, progress = folder.path / CONFIG, _progress(folder)
+    if not (progress and progress.settings):
         settings = folder.settings()
         if not read_toml(path).keys() >= FIRST_AND_LAST_KEYS:
             raise InputError(f"{path} is cut off. Put the whole file back, or start a new run.")
         return settings
-    values = upgraded(Format.SETTINGS, record, folder.path / CHECKPOINT)
+    values = upgraded(Format.SETTINGS, progress.settings, folder.path / CHECKPOINT)
     begun = validated(Settings, {key: values[key] for key in values.keys() - {"format"}})
     if not path.exists():
         return begun
@@ -57,8 +56,8 @@ def resumed_settings(folder: RunFolder) -> Settings:
 
 def check_data(folder: RunFolder, now: Mapping[str, str], source: str) -> None:
     """`now` has each node's fingerprint. An early checkpoint has only digests of label counts."""
-    before = _progress(folder).get("data") or now
-    if before == now:
+    progress = _progress(folder)
+    if not (progress and (before := progress.data)) or before == now:
         return
     if lost := sorted(before.keys() - now.keys()):
         fault = f"they have no site {listed(lost, 3)}"
@@ -73,9 +72,9 @@ def check_data(folder: RunFolder, now: Mapping[str, str], source: str) -> None:
     )
 
 
-def _progress(folder: RunFolder) -> dict[str, Any]:
+def _progress(folder: RunFolder) -> Progress | None:
     path = folder.path / CHECKPOINT
-    return dict(json.loads(read_arrays(path)[1].get("ledger", "{}"))) if path.exists() else {}
+    return Checkpoint.read(path).progress if path.exists() else None
 
 
 def _shown(value: object) -> str:

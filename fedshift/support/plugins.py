@@ -22,6 +22,7 @@ Objects = Mapping[str, Any]  # by the names that settings hold
 CODE_SETTINGS = ("model", "predictor_model", "method", "estimator")
 OBJECT_SETTINGS = ("dataset", *CODE_SETTINGS)
 DATA = "<data in memory>"
+AT_SITES = "<data at the sites>"  # in a deployment
 UNIMPORTABLE = "<object>"
 SIMULATE = "fedshift_sim.simulate({})"
 RESUME = "fedshift_sim.resume(RUN, {})"

@@ -13,6 +13,7 @@ from fedshift.errors import InputError
 from fedshift.runs.folder import RunFolder, fresh_path
 from fedshift.settings import Settings, dashed, overridden, validated
 from fedshift.support.files import file_stem
+from fedshift.support.plugins import AT_SITES
 from fedshift_server.deployment.folder import MOST_SITES, ServerFolder
 
 # Real sites bring their own data and choose their own hardware.
@@ -167,7 +168,7 @@ def _fresh(values: dict[str, Any]) -> Settings:
     if ignored := [dashed(name) for name in NOT_THE_SERVERS if name in values]:
         click.echo(f"Ignoring what only a simulation sets: {', '.join(ignored)}.", err=True)
     given = {name: values[name] for name in values.keys() - NOT_THE_SERVERS}
-    return validated(Settings, overridden(DEFAULTS, given))
+    return validated(Settings, overridden(DEFAULTS, given), {"dataset": AT_SITES})
 
 
 def _resumed(earlier: RunFolder, values: dict[str, Any]) -> Settings:

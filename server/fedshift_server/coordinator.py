@@ -4,11 +4,12 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from flwr.serverapp import Grid
 
 from fedshift import protocol
-from fedshift.errors import FedshiftError, RunError
+from fedshift.errors import FedshiftError
 from fedshift.learning.schedule import cosine
 from fedshift.protocol import Instruction, Plan, Update
 from fedshift.runs import totals
@@ -16,9 +17,11 @@ from fedshift.runs.checkpoint import Checkpoint, Progress
 from fedshift.runs.defaults import method_of, resolve
 from fedshift.runs.folder import CHECKPOINT, EVENTS, METRICS, SUMMARY, RunFolder
 from fedshift.runs.records import Event, NodeResults, RoundRecord, Summary
+from fedshift.runs.resuming import recorded
 from fedshift.runs.store import FolderStore
 from fedshift.shift.cautions import gathered, lines
 from fedshift.shift.weights import shares
+from fedshift.support import stamps
 from fedshift.tracking import tracked
 from fedshift_server import checks
 from fedshift_server.admission import Admission, Enrolled
@@ -44,7 +47,10 @@ class Coordinator:
         listener: Listener | None = None,
         enrolled: Enrolled | None = None,
         started: float | None = None,
+        data: dict[str, str] | None = None,
     ) -> None:
+        """`data` has simulated nodes' fingerprints. Real sites check their own."""
+        self.data, self.name = data or {}, ""
         self.folder, self.listener, self.settings = folder, listener, folder.settings()
         self.simulated = enrolled is None
         self.started = started or time.monotonic()
@@ -63,14 +69,18 @@ class Coordinator:
             with tracked(self.folder, run, self.listener, warn) as self.listener:
                 self._train()
                 return self._finish()
-        except OSError as error:
-            raise RunError(
-                f"Cannot write to {self.folder.path}: {error.strerror}. Its last checkpoint is "
-                "whole: make room, and resume the run."
-            ) from None
-        except FedshiftError as error:
-            self._tell(Event(kind="failed", text=str(error), exit_status=error.exit_status))
+        except BrokenPipeError:  # whoever read the output has gone
             raise
+        except OSError as error:
+            raise self._failed(self.folder.stopped_by(error)) from error
+        except FedshiftError as error:
+            self._failed(error)
+            raise
+
+    def _failed(self, error: FedshiftError) -> FedshiftError:
+        with suppress(OSError):  # the disk may be full
+            self._tell(Event(kind="failed", text=str(error), exit_status=error.exit_status))
+        return error
 
     def _join(self) -> None:
         from fedshift_server.start import start_of
@@ -78,9 +88,9 @@ class Coordinator:
         path, federation = self.folder.path / CHECKPOINT, self.federation
         saved = Checkpoint.read(path) if path.exists() else None
         before = saved.progress if saved else None
+        self.name = name = before.run if before else _new_name(self.folder)
         self.folder.rewind(before.round if before else 0)
         self._stage(f"Resuming after round {before.round}" if before else "Waiting for nodes")
-        name = before.run if before else f"{self.folder.path.name[:40]}-{secrets.token_hex(4)}"
         if before:
             self.admission.schema = before.data_schema
             federation.members = {
@@ -105,6 +115,7 @@ class Coordinator:
         self._announce(name)
         self.progress = before or Progress(run=name, data_schema=schema)
         self.progress.censuses = censuses
+        self.progress.settings, self.progress.data = recorded(settings), self.data
         if saved:
             self.started -= self.progress.seconds
             federation.bytes_received = self.progress.bytes_sent
@@ -196,6 +207,7 @@ class Coordinator:
             totals_only=not nodes,
         )
         self.folder.write_nodes(results)
+        scores.real_sites |= not self.simulated
         self.folder.write_scores(scores)
         pooled, rounds = shares(queries.census.counts), self.folder.rounds()
         summary = summarise(settings, self.progress, nodes, undisclosed, rounds, pooled, cautions)
@@ -231,6 +243,15 @@ class Coordinator:
         self._tell(Event(kind="stage", text=text))
 
     def _tell(self, event: Event) -> None:
+        if not self.simulated:
+            event = event.model_copy(update={"time": stamps.now(), "run": self.name})
         self.folder.append(EVENTS, event)
         if self.listener:
             self.listener(event)
+
+
+def _new_name(folder: RunFolder) -> str:
+    """Each site names its folder for the run with it, so it has the date, and is unique."""
+    name = folder.path.name[:30]
+    dated = name if name.startswith(time.strftime("%Y%m%d")) else f"{name}-{time.strftime('%F')}"
+    return f"{dated}-{secrets.token_hex(4)}"

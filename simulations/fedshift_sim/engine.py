@@ -70,7 +70,7 @@ class Engine:
             from fedshift_sim.grid import PoolGrid
 
             grid = PoolGrid(pool, [site.name for site in sites], FolderStore(folder.path))
-            return Coordinator(grid, folder, listener, started=started).run()
+            return Coordinator(grid, folder, listener, started=started, data=data).run()
 
     def _pool(self, settings: Settings, sites: list[Site]) -> "Pool":
         machine = self.machine

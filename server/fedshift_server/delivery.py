@@ -1,0 +1,50 @@
+"""Handing a finished run's model to sites that were away at its end. They send nothing back."""
+
+from collections.abc import Callable, Mapping
+
+from flwr.serverapp import Grid
+
+from fedshift import protocol
+from fedshift.formats import Format
+from fedshift.protocol import FinishRequest, Plan
+from fedshift.runs.card import ModelCard
+from fedshift.runs.checkpoint import Checkpoint
+from fedshift.runs.folder import CHECKPOINT, MODEL_CARD, RunFolder, read_record
+from fedshift.runs.store import Kept
+from fedshift.shift.rule import Rule
+from fedshift_server.federation import Federation, Member
+
+
+def run_name(run: RunFolder) -> str:
+    return Checkpoint.read(run.path / CHECKPOINT).progress.run
+
+
+def absentees(run: RunFolder) -> set[str]:
+    """Those who took part in a finished run, and did not answer its last message."""
+    return Checkpoint.read(run.path / CHECKPOINT).progress.nodes.keys() - run.nodes().names
+
+
+def deliver(
+    grid: Grid, run: RunFolder, sites: Mapping[int, str], warn: Callable[[str], None]
+) -> list[str]:
+    """`sites` are named by Flower id. Returns those that now have their answer."""
+    settings, saved = run.settings(), Checkpoint.read(run.path / CHECKPOINT)
+    card, progress = read_record(run.path / MODEL_CARD, ModelCard, Format.CARD), saved.progress
+    plan = Plan(settings=settings, run=progress.run, data_schema=card.data_schema)
+    request = FinishRequest(
+        round=progress.round,
+        trained_prior=card.trained_prior,
+        rule=Rule(**{name: getattr(card, name) for name in Rule.model_fields}),
+        histograms=card.histograms,
+        tallied=run.scores().classes,
+        pooled_mix=card.pooled_mix or [],
+    )
+    common = {"plan": plan.model_dump_json(), **protocol.body_config(request)}
+    federation = Federation(grid, settings.round_timeout, warn=warn, common_config=common)
+    configs = {}
+    for node_id, name in sorted(sites.items(), key=lambda site: site[1]):
+        last = progress.accepted.get(name, 0) if card.needs_site else 0
+        configs[Member(name, node_id)] = protocol.kept_config(Kept(last, last))
+    records = {"arrays": protocol.to_record(saved.model)}
+    question = federation.question(protocol.DELIVER, "the delivery", configs, records)
+    return [member.name for member in federation.ask(question, lambda *_: None, required=False)]
