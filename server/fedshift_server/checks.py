@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedshift.aggregation.census import Census
+from fedshift.aggregation.group import FEWEST_SITES
 from fedshift.errors import InputError
 from fedshift.methods.method import Method, overrides
 from fedshift.settings import Settings
@@ -28,6 +29,8 @@ def warnings(method: Method, census: Census, classes: tuple[str, ...]) -> Iterat
             f"The nodes are tiny: they train on {typical:.0f} rows on average. Expect noisy "
             "results; use fewer nodes or more data."
         )
+    if settings.secure and min(nodes, settings.nodes_per_round) == FEWEST_SITES:
+        yield "Each sum is of two sites, so whoever knows one site's part knows the other's."
     if unheld := [classes[label] for label in np.flatnonzero(census.counts == 0)]:
         yield f"No node trains on {listed(unheld)}, so the model cannot learn it."
     if not method.estimates_shift:
@@ -56,6 +59,8 @@ def check_model(settings: Settings, rounds: Rounds, simulated: bool) -> None:
         batch_norm or settings.predictor_model.endswith(("-bn", "resnet18"))
     ):
         raise InputError("Batch norm needs more than one row a step. Raise --batch-size.")
+    if settings.secure and settings.nodes_per_round < FEWEST_SITES:
+        raise InputError("A secure sum needs at least two nodes. Raise --nodes-per-round.")
     if rounds.method.pools_rows and not simulated:
         raise InputError(f"{settings.method} needs all rows in one place. Use it in a simulation.")
 
