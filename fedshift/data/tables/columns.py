@@ -55,6 +55,8 @@ class Column:
 
     def stray_words(self, rows: Ints) -> Ints:
         """Those of `rows` that cannot be read as a number or a blank."""
+        if self.codes is None:
+            return rows[:0]
         stray = np.array([*(word not in NO_NUMBER for word in self.words), False])
         found: Ints = rows[stray[self.codes_at(rows)]]
         return found

@@ -96,6 +96,10 @@ def read_cells(path: Path, opener: Opener, dialect: Dialect) -> tuple[list[pa.Ch
     skipped: list[int] = []
     ragged: list[pyarrow.csv.InvalidRow] = []
 
+    # Arrow reads ahead in a thread, which must not be left calling a Python file after an error.
+    with opener() as file:
+        source = path if isinstance(file, io.BufferedReader) else pa.BufferReader(file.read())
+
     def skip_if_empty(row: pyarrow.csv.InvalidRow) -> str:
         if row.number > dialect.header_line and row.text.strip(f'{dialect.separator} \t"\x1a'):
             ragged.append(row)
@@ -104,23 +108,22 @@ def read_cells(path: Path, opener: Opener, dialect: Dialect) -> tuple[list[pa.Ch
         return "skip"
 
     try:
-        with opener() as file:
-            table = pyarrow.csv.read_csv(
-                file,
-                pyarrow.csv.ReadOptions(
-                    column_names=names,
-                    encoding=dialect.encoding,
-                    use_threads=False,
-                    block_size=2**23,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=dialect.separator,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=skip_if_empty,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            )
+        table = pyarrow.csv.read_csv(
+            source,
+            pyarrow.csv.ReadOptions(
+                column_names=names,
+                encoding=dialect.encoding,
+                use_threads=False,
+                block_size=2**23,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.separator,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=skip_if_empty,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
     except UnicodeError:
         raise _not_text(path, dialect.encoding) from None
     except pa.ArrowInvalid as error:

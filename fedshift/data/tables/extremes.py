@@ -17,9 +17,14 @@ def extreme(numbers: Features) -> NDArray[np.bool]:
     if count < 4:
         return np.zeros(count, bool)
     ordered = np.sort(numbers)
-    distances = np.abs(numbers.astype(float) - float(ordered[count // 2]))
+    median, gap = float(ordered[count // 2]), GAP if count >= FEW else GAP_AMONG_FEW
+    low, *middle, high = np.abs(
+        ordered[[0, count // 4, -1 - count // 4, -1]].astype(float) - median
+    )
+    if max(low, high) <= gap * min(middle):  # as in most columns
+        return np.zeros(count, bool)
+    distances = np.abs(numbers.astype(float) - median)
     rising = np.sort(distances)
-    gap = GAP if count >= FEW else GAP_AMONG_FEW
     for last in np.flatnonzero((rising[1:] > gap * rising[:-1]) & (rising[:-1] > 0)).tolist():
         far, beyond = count - last - 1, distances > rising[last]
         # Where nearly all others are one value, such as 0, the far ones are the column's content.

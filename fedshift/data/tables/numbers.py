@@ -23,11 +23,12 @@ def _grammar(mark: str) -> str:
 
 
 GRAMMARS = {mark: _grammar(mark) for mark in OTHER_MARK}
+PATTERNS = {mark: re.compile(grammar) for mark, grammar in GRAMMARS.items()}
 
 
 def marks_that_fit(cell: str) -> set[str]:
     """The decimal marks under which `cell` is a number."""
-    return {mark for mark, grammar in GRAMMARS.items() if re.match(grammar, cell)}
+    return {mark for mark, pattern in PATTERNS.items() if pattern.match(cell)}
 
 
 def evident_mark(cells: Iterable[str]) -> str | None:
@@ -55,6 +56,19 @@ def read_numbers(cells: pa.Array, mark: str | None) -> tuple[Floats, int | None]
     if mark is None and unsure.any():
         return point[codes], int(unsure.argmax())
     return np.where(only_comma | (~only_point & (mark == ",")), comma, point)[codes], None
+
+
+def plain_numbers(cells: pa.ChunkedArray) -> Floats | None:
+    """The quick way, for a column in which each cell is empty or as a program writes numbers."""
+    try:
+        for part in (cells[:100], cells):  # A cast that fails is slow, so words fail early.
+            filled = pc.binary_length(part).to_numpy() > 0
+            numbers = part.filter(filled).cast(pa.float64()).to_numpy()
+    except pa.ArrowInvalid:
+        return None
+    values = np.full(len(cells), np.nan)
+    values[filled] = numbers
+    return values if np.isfinite(numbers).all() else None
 
 
 def read_both_ways(cells: pa.Array) -> tuple[Floats, Floats]:

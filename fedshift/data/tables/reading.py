@@ -14,7 +14,7 @@ from fedshift.data.limits import MOST_BYTES
 from fedshift.data.memory import InMemory, Source
 from fedshift.data.tables.containers import ENGINES, Opener, opener_of, sheet_as_csv
 from fedshift.data.tables.delimited import check_width, find_dialect, read_cells
-from fedshift.data.tables.numbers import as_floats, read_numbers
+from fedshift.data.tables.numbers import as_floats, plain_numbers, read_numbers
 from fedshift.data.tables.options import AS_GUESSED, Reading
 from fedshift.data.tables.parquet import plain, read_parquet
 from fedshift.errors import InputError
@@ -89,8 +89,11 @@ class RawTable:
         numeric = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
         if numeric and not pc.any(pc.is_inf(cells)).as_py():
             return as_floats(cells.combine_chunks()), pa.nulls(len(self), pa.large_string())
+        mark = self.column_marks.get(column, self.decimal_mark)
+        if mark == "." and self.separator and (values := plain_numbers(cells)) is not None:
+            return values, pa.nulls(len(self), pa.large_string())
         text = self.text(column)
-        values, unsure = read_numbers(text, self.column_marks.get(column, self.decimal_mark))
+        values, unsure = read_numbers(text, mark)
         if unsure is not None:
             why = ", and the site's two files do not agree" * (column in self.column_marks)
             raise InputError(
