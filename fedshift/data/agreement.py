@@ -147,7 +147,7 @@ def _agree_on_columns(sites: Disclosures, total: Sums) -> tuple[ColumnEncoding, 
         if reason_to_leave_out(told, total[f"column/{name}"]) is None:
             having, column = next(iter(told.items()))
             for file in sorted(files - told.keys()):
-                raise _missing_column(column.name, file, having)
+                raise _missing_columns([column.name], file, having)
             encodings.append(agree_on_column(told, total[f"column/{name}"]))
     if not encodings:
         reasons = " ".join(notes(sites, total, Schema(classes=(), shape=())))
@@ -174,14 +174,15 @@ def _check_form(told: Disclosure, schema: Schema, site: str, file: str) -> None:
     if not (told.any_image_shape and len(schema.shape) == 3):
         check_shape(told.shape, schema, site)
     columns = {key(column.name): column for column in told.columns}
+    if lacking := [each.name for each in schema.columns if key(each.name) not in columns]:
+        raise _missing_columns(lacking, file, "the other sites")
     for encoding in schema.columns:
-        if key(encoding.name) not in columns:
-            raise _missing_column(encoding.name, file, "the other sites")
         check_column(columns[key(encoding.name)], encoding, file, "the other sites")
 
 
-def _missing_column(name: str, file: str, others: str) -> InputError:
+def _missing_columns(names: list[str], file: str, others: str) -> InputError:
+    plural, it = ("s", "them") if len(names) > 1 else ("", "it")
     return InputError(
-        f"{file} has no column {shown(name)}, unlike {others}. Add it, even if blank, or remove "
-        "it everywhere."
+        f"{file} has no column{plural} {listed(names)}, unlike {others}. Add {it}, even if blank, "
+        f"or remove {it} everywhere."
     )
