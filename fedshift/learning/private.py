@@ -1,8 +1,9 @@
 """A node's local steps with differential privacy: DP-SGD (Abadi et al., 2016)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ from fedshift.errors import InputError, Refusal
 from fedshift.learning import batches
 from fedshift.learning.training import Job, Recipe, Sgd
 from fedshift.models.builders import takes_integers
-from fedshift.models.flat import FlatModel
+from fedshift.models.edges import Edges
+from fedshift.models.flat import VALUES_PER_CHUNK, FlatModel
 from fedshift.support.arrays import Floats
 from fedshift.support.randomness import Randomness
 
@@ -25,6 +27,7 @@ GRADIENT_VALUES_AT_ONCE = 2**23
 INPUT_VALUES_AT_ONCE = 2**19
 
 RowLosses = Callable[[Tensor, Tensor], Tensor]  # from logits and labels
+_features = WeakKeyDictionary[batches.TrainingSet, batches.TrainingSet]()
 
 
 @dataclass(frozen=True)
@@ -80,8 +83,9 @@ def train_privately(
     anchor = model.split(job.start)[: len(parameters)]
     corrections = [] if job.correction is None else model.split(job.correction)
     optimiser, mean_loss = Sgd(parameters, recipe), 0.0
+    data = _with_fixed_features(model, job.data) if recipe.augment == "none" else job.data
     for _ in range(recipe.steps):
-        grads, loss = _noised_means(model, job.data, recipe, privacy, losses)
+        grads, loss = _noised_means(model, data, recipe, privacy, losses)
         mean_loss += loss / recipe.steps
         with torch.no_grad():
             if recipe.weight_decay:
@@ -102,6 +106,16 @@ def clipped_sums(
     ours = model.built_in and isinstance(model.module, nn.Sequential)
     plain = ours and all(type(layer) in (nn.Linear, nn.Conv2d) for layer in _trained(model))
     return (_by_layer if plain else _by_row)(model, inputs, labels, losses, clip)
+
+
+def _with_fixed_features(model: FlatModel, data: batches.TrainingSet) -> batches.TrainingSet:
+    """They cost more than the rest of a step, so they are worked out once."""
+    if not (model.built_in and isinstance(edges := next(model.module.children()), Edges)):
+        return data
+    if data not in _features:
+        parts = data.features.split(max(VALUES_PER_CHUNK // data.features.shape[1:].numel(), 1))
+        _features[data] = replace(data, features=torch.cat([edges(part) for part in parts]))
+    return _features[data]
 
 
 def _noised_means(

@@ -15,6 +15,8 @@ class Edges(nn.Module):
     """For each of 7×7 cells: how strong its edges are in four directions, and its colour."""
 
     def forward(self, images: Tensor) -> Tensor:
+        if images.dim() == 2:  # features that were worked out beforehand
+            return images
         grey = functional.pad(images.mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
         across = grey[..., 1:-1, 2:] - grey[..., 1:-1, :-2]
         down = grey[..., 2:, 1:-1] - grey[..., :-2, 1:-1]
