@@ -30,7 +30,7 @@ HANDLERS = {
     protocol.RATIO: "fedshift_client.private_results:ratio",
     protocol.FINISH: "fedshift_client.private_results:finish",
     protocol.DELIVER: "fedshift_client.private_results:deliver",
-    protocol.NOTICE: "fedshift_client.app:notice",
+    protocol.NOTICE: "fedshift_client.visits:notice",
 }
 
 # What each reply discloses, for the site's operator.

@@ -70,6 +70,11 @@ def finish(node: Node, content: RecordDict) -> RecordDict:
     return protocol.sums_content({"results/accuracy": np.array([accuracy, 1.0])})
 
 
+def deliver(node: Node, content: RecordDict) -> RecordDict:
+    _at_home(_finish, node, content)
+    return RecordDict()
+
+
 def _finish(node: Node, content: RecordDict) -> None:
     exact = evaluation.finish(node, content)
     if node.peers:  # a real site has a whole folder of its own

@@ -19,6 +19,7 @@ from fedshift_client.unchanged import check_unchanged
 
 DOINGS = {
     protocol.JOIN: "Joining",
+    protocol.SURVEY: "Describing the data, with noise",
     protocol.CENSUS: "Counting labels",
     protocol.RATIO: "Estimating the class mix",
     protocol.CALIBRATE: "Calibrating",
@@ -57,7 +58,7 @@ def check_data(node: Node, kind: str) -> None:
     using = not joining and node.plan.data_schema is not None
     journal = journal_of(node)
     try:
-        check_unchanged(node.site, journal.path, joining, using)
+        check_unchanged(node.as_read, journal.path, joining, using)
     except RunError:
         if kind != protocol.DELIVER:
             raise

@@ -32,6 +32,8 @@ class Summary(BaseModel):
     interval_coverage: float | None = None  # of the true shares above 2%
     interval_width: float | None = None
     backtest_error: float | None = None  # on the latest labelled rows
+    epsilon: float | None = None  # the most that any site spent, at `delta`
+    delta: float | None = None
     seconds: float
     seconds_per_round: float
     bytes_sent: int  # by nodes to the server, as separate sites would send them

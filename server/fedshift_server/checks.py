@@ -11,12 +11,14 @@ from fedshift.aggregation.census import Census
 from fedshift.aggregation.group import FEWEST_SITES
 from fedshift.errors import InputError
 from fedshift.methods.method import Method, overrides
+from fedshift.runs.private_settings import signal
 from fedshift.settings import Settings
 from fedshift.shift.estimators import BY_LIKELIHOOD
 from fedshift.support.spelling import listed, shown
 from fedshift_server.rounds import Rounds
 
 TINY_NODE = 30
+FAINT = 20  # signal for each class
 ROWS_A_CLASS_FOR_A_PREDICTOR = 10
 # A node's state is copied on its way to a worker, and back.
 COPIES_IN_FLIGHT = 5
@@ -31,6 +33,11 @@ def warnings(method: Method, census: Census, classes: tuple[str, ...]) -> Iterat
         )
     if settings.secure and min(nodes, settings.nodes_per_round) == FEWEST_SITES:
         yield "Each sum is of two sites, so whoever knows one site's part knows the other's."
+    if settings.epsilon and signal(settings, nodes, census.counts.sum()) < FAINT * len(classes):
+        yield (
+            f"These are few rows for ε = {settings.epsilon:g}, so expect the noise to drown much "
+            "of what they teach. Use more rows, fewer sites or a higher --epsilon."
+        )
     if unheld := [classes[label] for label in np.flatnonzero(census.counts == 0)]:
         yield f"No node trains on {listed(unheld)}, so the model cannot learn it."
     if not method.estimates_shift:

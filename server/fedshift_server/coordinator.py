@@ -16,6 +16,7 @@ from fedshift.runs import totals
 from fedshift.runs.checkpoint import Checkpoint, Progress
 from fedshift.runs.defaults import method_of, resolve
 from fedshift.runs.folder import CHECKPOINT, EVENTS, METRICS, SUMMARY, RunFolder
+from fedshift.runs.private_settings import check_private
 from fedshift.runs.records import Event, NodeResults, RoundRecord, Summary
 from fedshift.runs.resuming import recorded
 from fedshift.runs.store import FolderStore
@@ -31,6 +32,7 @@ from fedshift_server.federation import Federation, Member
 from fedshift_server.rounds import Rounds
 from fedshift_server.secure import SecureFederation
 from fedshift_server.summary import summarise
+from fedshift_server.survey import Survey
 
 LARGEST_WEIGHT = 1e4
 
@@ -97,6 +99,9 @@ class Coordinator:
                 n: Member(n, None, digest, labelled=n in before.counted)
                 for n, digest in before.nodes.items()
             }
+        if self.settings.epsilon is not None:
+            check_private(self.settings)
+            self.admission.survey = Survey(federation, self.settings, resumed=bool(before))
         self._announce(name)
         schema = self.admission.open(self.settings.round_timeout)
         self._announce(name)
@@ -187,7 +192,8 @@ class Coordinator:
         queries, request = self.estimation.conclude()
         self._stage("Evaluating" if settings.adapt == "none" else "Adapting and evaluating")
         nodes, cautions = [], [] if settings.adapt == "none" else list(request.rule.cautions())
-        found = queries.outcomes(request)
+        looks_in = self.simulated and settings.epsilon is not None
+        found = queries.outcomes(request, self.folder.path if looks_in else None)
         outcomes, scores, undisclosed = found.disclosed, found.scores, found.undisclosed
         for member, outcome in outcomes.items():
             estimated = self.progress.test_priors.get(member.name) or None
