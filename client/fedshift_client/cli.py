@@ -5,12 +5,14 @@ from pathlib import Path
 
 import click
 
-from fedshift.cli.options import given_values, settings_options
+from fedshift.cli.options import given_values
+from fedshift.data.sites import Site
 from fedshift.data.tables.options import Reading
 from fedshift.deployment.bundle import Bundle
 from fedshift.deployment.processes import confine_flower, exclusive, interrupt_on_signals
 from fedshift.settings import Settings, validated
 from fedshift.support.files import file_stem, printable
+from fedshift_client.options import data_options, take_terms, terms_options
 
 
 @click.group()
@@ -20,21 +22,7 @@ def client() -> None:
 
 @client.command()
 @click.argument("bundle_path", metavar="BUNDLE", type=click.Path(path_type=Path))
-@click.option(
-    "--data",
-    required=True,
-    type=click.Path(path_type=Path),
-    help="The folder with this site's training and test rows, or with test rows alone.",
-)
-@click.option("--label", help="A table's label column.")
-@click.option("--id", "id_column", help="A table's id column, copied to the predictions.")
-@click.option("--time", help="A table's column of dates, timestamps or numbers.")
-@click.option(
-    "--test-from",
-    help="With --time and one table: test on the rows from this time on, or after this share, as "
-    "in 60%.",
-)
-@settings_options(without=Settings.model_fields.keys() - Reading.model_fields, config=False)
+@data_options
 @click.option(
     "--dir",
     "path",
@@ -51,20 +39,7 @@ def client() -> None:
 @click.option(
     "--threads", type=click.IntRange(1, 1024), default=1, show_default=True, help="CPU threads."
 )
-@click.option(
-    "--allow",
-    multiple=True,
-    metavar="NAME",
-    help="A model, plug-in or encoder that the coordinator may name, beyond fedshift's own. "
-    "Repeat it for each.",
-)
-@click.option(
-    "--pin",
-    "pins",
-    multiple=True,
-    metavar="FINGERPRINT",
-    help="Share secure sums only with these sites. Repeat it for each.",
-)
+@terms_options
 def start(
     bundle_path: Path,
     data: Path,
@@ -75,8 +50,6 @@ def start(
     path: Path | None,
     device: str,
     threads: int,
-    allow: tuple[str, ...],
-    pins: tuple[str, ...],
     **flags: object,
 ) -> None:
     """Check the data, join with BUNDLE, and take part in every run until Ctrl-C."""
@@ -88,11 +61,9 @@ def start(
         folder = (path or Path(f"fedshift-{file_stem(bundle.name)}")).absolute()
         work = folder / ".work"
         confine_flower(work / "flower")
-        from fedshift.deployment.signing import parse_fingerprint
         from fedshift_client.connection import Connection
-        from fedshift_client.terms import Terms
 
-        terms = Terms(allow=frozenset(allow), pins=frozenset(map(parse_fingerprint, pins)))
+        terms = take_terms(flags)
         connection = Connection(bundle_path, bundle, click.echo)
         table = {"label": label, "id": id_column, "time": time, "test_from": test_from}
         reading = Reading.of(validated(Settings, given_values(None, flags)))
@@ -114,9 +85,31 @@ def start(
     click.echo("This site has left the federation.")
 
 
+@client.command()
+@click.argument("bundle_path", metavar="[BUNDLE]", required=False, expose_value=False)
+@data_options
+@terms_options
+def check(
+    data: Path,
+    label: str | None,
+    id_column: str | None,
+    time: str | None,
+    test_from: str | None,
+    **flags: object,
+) -> None:
+    """Show what joining would disclose, with the flags of `start`. No server is contacted."""
+    from fedshift_client.preview import preview
+
+    terms = take_terms(flags)
+    table = {"label": label, "id": id_column, "time": time, "test_from": test_from}
+    reading = Reading.of(validated(Settings, given_values(None, flags)))
+    for line in preview(_check(data, data.resolve().name, table, reading, "cpu"), terms):
+        click.echo(printable(line))
+
+
 def _check(
     data: Path, name: str, table: dict[str, str | None], reading: Reading, device: str
-) -> None:
+) -> Site:
     """Find now what would otherwise fail in the middle of everyone's run."""
     from fedshift.data.findings import in_files
     from fedshift.data.sources import load_site
@@ -131,3 +124,4 @@ def _check(
     click.echo(f"{name}: {len(site.train)} training rows and {len(site.test)} test rows.")
     if not len(site.train):
         click.echo("Without labels, it will not train, but gets predictions and a prevalence.")
+    return site

@@ -50,15 +50,15 @@ class Terms(BaseModel):
             raise Refusal("It sends nothing without noise (--max-epsilon). Run with --epsilon.")
         if plan.settings.secure:
             return
-        flags = {
-            "require-secure": self.require_secure,
-            "min-sites": self.min_sites,
-            "pin": self.pins,
-        }
-        for flag in filter(flags.get, flags):
+        for flag in self.secure_flags():
             raise Refusal(f"It joins only secure sums (--{flag}). Run with --secure.")
         if methods.find_method(plan.settings.method).estimates_shift:
             self.check_open_ratio()
+
+    def secure_flags(self) -> list[str]:
+        """Those that only a secure run can honour."""
+        flags = {"require-secure": self.require_secure, "min-sites": self.min_sites}
+        return [flag for flag, given in (flags | {"pin": self.pins}).items() if given]
 
     def check_open_ratio(self) -> None:
         if self.keep_results_private:

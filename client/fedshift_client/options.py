@@ -1,0 +1,85 @@
+"""The flags that `client start` and `client check` share: the site's data, and its terms."""
+
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fedshift.cli.options import Command, settings_options
+from fedshift.data.tables.options import Reading
+from fedshift.settings import Settings
+
+if TYPE_CHECKING:
+    from fedshift_client.terms import Terms
+
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: reduce(lambda so_far, add: add(so_far), reversed(options), command)
+
+
+def data_options(command: Command) -> Command:
+    return _together(
+        click.option(
+            "--data",
+            required=True,
+            type=click.Path(path_type=Path),
+            help="The folder with this site's training and test rows, or with test rows alone.",
+        ),
+        click.option("--label", help="A table's label column."),
+        click.option("--id", "id_column", help="A table's id column, copied to the predictions."),
+        click.option("--time", help="A table's column of dates, timestamps or numbers."),
+        click.option(
+            "--test-from",
+            help="With --time and one table: test on the rows from this time on, or after this "
+            "share, as in 60%.",
+        ),
+        settings_options(without=Settings.model_fields.keys() - Reading.model_fields, config=False),
+    )(command)
+
+
+def terms_options(command: Command) -> Command:
+    return _together(
+        click.option(
+            "--allow",
+            multiple=True,
+            metavar="NAME",
+            help="A model, plug-in or encoder that the coordinator may name, beyond fedshift's "
+            "own. Repeat it for each.",
+        ),
+        click.option(
+            "--pin",
+            "pins",
+            multiple=True,
+            metavar="FINGERPRINT",
+            help="Join only secure sums, and only with these sites. Repeat it for each.",
+        ),
+        click.option("--require-secure", is_flag=True, help="Join only runs with --secure."),
+        click.option(
+            "--min-sites",
+            type=click.IntRange(2),
+            metavar="N",
+            help="Join only secure sums of at least N sites.",
+        ),
+        click.option(
+            "--max-epsilon",
+            type=click.FloatRange(0.05, 1000),
+            metavar="E",
+            help="Join only runs with --epsilon, until all of them together have spent this much.",
+        ),
+        click.option(
+            "--keep-results-private",
+            is_flag=True,
+            help="Send no prevalence, warning or score, not even toward a total.",
+        ),
+    )(command)
+
+
+def take_terms(flags: dict[str, Any]) -> "Terms":
+    """Takes the flags of `terms_options` out of `flags`."""
+    from fedshift.deployment.signing import parse_fingerprint
+    from fedshift_client.terms import Terms
+
+    given = {name: flags.pop(name) for name in Terms.model_fields if name in flags}
+    return Terms(**given | {"pins": map(parse_fingerprint, given["pins"])})
