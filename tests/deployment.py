@@ -1,5 +1,6 @@
 """A real federation on loopback, driven through the command line as its users drive it."""
 
+import json
 import os
 import runpy
 import signal
@@ -14,13 +15,16 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
+from fedshift.deployment.bundle import Address
 from fedshift.deployment.processes import free_port
 from fedshift.runs.folder import RunFolder
 from fedshift.support.files import file_stem
 from fedshift.support.offline import QUIET
+from fedshift_server.deployment.folder import ServerFolder
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 600  # reached only when something hangs
+ALLOWED = [f"--allow=gated_model:{name}" for name in ("plain", "normalised", "large")]
 
 
 def wait_for(condition, *commands):
@@ -108,7 +112,8 @@ class Federation:
         self.commands, self.sites = [], {}
         write_sites = runpy.run_path(str(ROOT / "docker" / "demo_data.py"))["write_sites"]
         write_sites([folder / "data" / name for name in names])
-        self.fedshift("server", "init", "--address", f"localhost:{self.port}").ends()
+        address = Address("localhost", self.port)
+        self.server_folder = ServerFolder.create(folder / "fedshift-server", address)
 
     def __enter__(self):
         return self
@@ -122,20 +127,28 @@ class Federation:
         return self.commands[-1]
 
     def enroll(self, *names):
-        for command in [self.fedshift("server", "enroll", name) for name in names]:
-            command.ends()
+        for name in names:
+            self.server_folder.enroll(name, self.folder / f"{file_stem(name)}.bundle")
 
     def serve(self):
         self.server = self.fedshift("server", "start").says("Serving at")
 
-    def client(self, data, name):
+    def client(self, data, name, *flags):
         bundle, gate = f"{file_stem(name)}.bundle", str(self.folder / f"{name}.gate")
-        return self.fedshift("client", "start", bundle, "--data", f"data/{data}", GATE=gate)
+        flags = ["--data", f"data/{data}", *ALLOWED, *flags]
+        return self.fedshift("client", "start", bundle, *flags, GATE=gate)
 
-    def connect(self, *names):
-        self.sites |= {name: self.client(name, name) for name in names}
+    def connect(self, *names, flags=()):
+        self.sites |= {name: self.client(name, name, *flags) for name in names}
         for name in names:
             self.sites[name].says("Connected")
+
+    def start(self, flags=()):
+        """Enrol all sites, and start them and the server side by side."""
+        self.enroll(*self.names)
+        self.server = self.fedshift("server", "start")
+        self.connect(*self.names, flags=flags)
+        return self
 
     def run(self, out, **settings):
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
@@ -161,6 +174,22 @@ class Federation:
             assert (ours.node, ours.accuracy) == (theirs.node, theirs.accuracy)
             assert ours.adapted_accuracy == theirs.adapted_accuracy
         return twin
+
+
+class Gate:
+    """Holds one site in one round of a run that uses `gated_model`."""
+
+    def __init__(self, federation, name, out, in_round):
+        self.file = federation.folder / f"{name}.gate"
+        self.held = self.file.with_suffix(".held")
+        self.file.write_text(json.dumps([str(federation.result(out).path), in_round]))
+
+    def reached(self, run):
+        wait_for(self.held.exists, run)
+
+    def open(self):
+        self.file.unlink()
+        self.held.unlink()
 
 
 def assert_same_arrays(path, other):

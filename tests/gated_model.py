@@ -1,7 +1,7 @@
 """A user's model that can hold a site in the middle of a chosen round, so drills do not race.
 
-A site builds its model for every request. While the file that $GATE names exists, and the run
-that it names has finished enough rounds, building waits.
+While the file that $GATE names exists, and the run that it names has finished enough rounds, a
+training step waits.
 """
 
 import json
@@ -16,13 +16,11 @@ from fedshift.runs.folder import RunFolder
 
 
 def plain(shape, classes):
-    _wait()
-    return mlp(shape, classes)
+    return _gated(mlp(shape, classes))
 
 
 def normalised(shape, classes):
-    _wait()
-    return mlp(shape, classes, batch_norm=True)
+    return _gated(mlp(shape, classes, batch_norm=True))
 
 
 def large(shape, classes):
@@ -30,9 +28,14 @@ def large(shape, classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 80_000), nn.Linear(80_000, classes))
 
 
-def _wait():
+def _gated(model):
+    model.register_forward_pre_hook(_wait)
+    return model
+
+
+def _wait(model, _):
     gate = Path(os.environ.get("GATE", ""))
-    if gate.is_file():
+    if model.training and gate.is_file():
         run, in_round = json.loads(gate.read_text())
         if len(RunFolder(Path(run)).rounds()) + 1 == in_round:
             held = gate.with_suffix(".held")

@@ -1,54 +1,28 @@
-"""Faults on real processes. The drills share one federation, and each leaves it whole."""
-
-import json
+"""Faults on real processes. Each drill has a federation of its own."""
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import load_file
 
-from deployment import Federation, assert_same_arrays, wait_for
+from deployment import Federation, Gate, assert_same_arrays
 from fedshift.runs.checkpoint import Checkpoint, under
 from fedshift.runs.store import site_model_path, state_path
 
 pytestmark = pytest.mark.drill
 
 SITES = ("a", "b")
-# Every request costs each site seconds, and calibration takes several.
 QUICK = {"local_steps": 5, "calibration": "none"}
 
 
-@pytest.fixture(scope="module")
-def federation(tmp_path_factory):
-    with Federation(tmp_path_factory.mktemp("drills"), SITES) as federation:
-        federation.enroll(*SITES)
-        federation.serve()
-        federation.connect(*SITES)
-        yield federation
-
-
-class Gate:
-    """Holds one site in one round of a run that uses `gated_model`."""
-
-    def __init__(self, federation, name, out, in_round):
-        self.file = federation.folder / f"{name}.gate"
-        self.held = self.file.with_suffix(".held")
-        self.file.write_text(json.dumps([str(federation.result(out).path), in_round]))
-
-    def reached(self, run):
-        wait_for(self.held.exists, run)
-
-    def open(self):
-        self.file.unlink()
-        self.held.unlink()
+@pytest.fixture
+def federation(tmp_path):
+    with Federation(tmp_path, SITES) as federation:
+        yield federation.start()
 
 
 def resume(federation, out):
     return federation.fedshift("server", "run", "--resume", out)
-
-
-def server_app(run):
-    (app,) = (process for process in run.family() if process.name() == "flwr-serverapp")
-    return app
 
 
 def checkpoint(federation, out):
@@ -90,7 +64,7 @@ def test_a_site_that_restarts_between_two_polls_is_not_waited_for(federation):
     settings = {"method": "fedavg", "model": "gated_model:plain", "rounds": 2}
     run = federation.run("restarted", round_timeout=120, **settings, **QUICK)
     gate.reached(run)
-    app = server_app(run)
+    app = psutil.Process(run.process.pid)
     app.suspend()
     federation.sites["b"].stop()
     gate.open()
@@ -164,22 +138,27 @@ def test_a_site_that_missed_the_ratio_phase_joins(federation):
     assert [node.node for node in result.nodes().nodes if node.estimated_mix] == ["a", "b"]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"method": "iw-erm", "predictor": "shared", "rounds": 2, "calibration": "bcts"},
-        {"method": "fedavg", "rounds": 1, "adapt": "prior"},
+def test_other_methods_equal_their_simulation(federation):
+    for settings in (
+        {"method": "iw-erm", "predictor": "local", "rounds": 2, "predictor_steps": 20},
+        {"method": "fedavg", "rounds": 1, "adapt": "prior", "eval_every": 1},
         {"method": "fedprox", "rounds": 1, "mu": 1, "model": "gated_model:large"},
-        {"method": "balanced", "rounds": 1, "eval_every": 1},
-    ],
-    ids=lambda settings: settings["method"],
-)
-def test_other_methods_equal_their_simulation(federation, settings):
-    federation.run(settings["method"], **QUICK | settings).ends()
-    federation.assert_equals_simulation(settings["method"])
+    ):
+        federation.run(settings["method"], **QUICK | settings).ends()
+        federation.assert_equals_simulation(settings["method"])
 
 
-def test_a_run_whose_process_dies_fails(federation):
-    run = federation.run("died", rounds=1000).says("Waiting for nodes")
-    server_app(run).kill()
-    assert "process died" in run.ends(1)
+def test_a_site_outlives_its_worker_and_a_killed_run_resumes(federation):
+    victim, other = Gate(federation, "b", "died", 1), Gate(federation, "a", "died", 3)
+    run = federation.run("died", method="fedavg", model="gated_model:plain", rounds=3, **QUICK)
+    victim.reached(run)
+    site = psutil.Process(federation.sites["b"].process.pid)
+    (worker,) = (process for child in site.children() for process in child.children())
+    worker.kill()
+    victim.open()
+    run.says("Left out b in round 1: Its process died")
+    other.reached(run)
+    run.crash()
+    other.open()
+    assert "Resuming after round 2" in resume(federation, "died").ends()
+    assert [record.nodes for record in federation.result("died").rounds()] == [1, 2, 2]

@@ -1,18 +1,24 @@
 """nginx, the SuperLink and three sites, as real processes over TLS. The tests run in order."""
 
 import http.client
-import json
 import signal
 import ssl
+from base64 import b64encode
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
+from flwr.app import Message, RecordDict
 
-from deployment import Federation, wait_for
+from deployment import PATIENCE, Federation, wait_for
+from fedshift import protocol
+from fedshift.deployment import signing, wire
 from fedshift.deployment.bundle import Bundle
 from fedshift_client.connection import Connection
-from fedshift_server.deployment.keys import site_key_pair
+from fedshift_server.deployment import keys
+from fedshift_server.deployment.link import Link
+from fedshift_server.federation import Federation as Talk
 from test_tracking import from_tensorboard
 
 SITES = ("north", "St. Mary's", "west")
@@ -29,12 +35,14 @@ def federation(tmp_path_factory):
         yield federation
 
 
-def answer(federation, path, method="POST", port=None):
+def answer(federation, path, method="POST", port=None, headers=None):
     """The status for a path sent exactly as it is spelled."""
     authority = Bundle.read(federation.folder / "north.bundle").authority
     context = ssl.create_default_context(cadata=authority)
     connection = http.client.HTTPSConnection("127.0.0.1", port or federation.port, context=context)
-    connection.request(method, path, b"", {"Content-Type": "application/protobuf"})
+    connection.request(
+        method, path, b"", {"Content-Type": "application/protobuf", **(headers or {})}
+    )
     status = connection.getresponse().status
     connection.close()
     return status
@@ -57,17 +65,41 @@ def test_predictions_stay_at_their_site(federation):
     assert not (federation.result("real").path / "predictions").exists()
 
 
-def test_the_control_routes_answer_on_loopback_only(federation):
-    live = json.loads((federation.folder / "fedshift-server/work/enrolled.json").read_text())
-    assert answer(federation, "/v1/control/list-nodes", port=live["port"]) == 200
+def test_a_foreign_bundle_is_refused_and_never_unpacked(federation):
+    """Were it installed, this package would take the place of the site's."""
+    marker = federation.folder / "marker"
+    code = f"open({str(marker)!r}, 'w').close()".encode()
+    foreign = wire.app_bundle({"fedshift_client/__init__.py": code, "fedshift_client/app.py": code})
+    folder = federation.server_folder
+    with closing(Link(folder.tls, folder.live().port)) as link, link.run(foreign) as grid:
+        asked = [Message(RecordDict(), node, protocol.JOIN) for node in grid.get_node_ids()]
+        replies = Talk(grid, timeout=PATIENCE).exchange(asked)
+    assert ["only the fedshift that it installed" in r.error.reason for r in replies] == [True] * 3
+    assert not marker.exists()
+    assert not list(federation.folder.rglob("*.py"))
+
+
+def test_other_users_of_the_host_cannot_reach_the_control_routes(federation):
+    folder = federation.server_folder
+    secret, port = folder.tls / keys.SECRET, folder.live().port
+    assert secret.stat().st_mode & 0o777 == 0o600
+    for path in ("/v1/control/list-nodes", "/v1/runtime/acquire-task", "/docs"):
+        assert answer(federation, path, port=port) == 403
+        assert answer(federation, path, port=port, headers={keys.SECRET_HEADER: "0"}) == 403
+    operator = {keys.SECRET_HEADER: secret.read_text()}
+    assert answer(federation, "/v1/control/list-nodes", port=port, headers=operator) == 200
+    assert answer(federation, "/v1/control/list-nodes", headers=operator) == 403
+
+
+def test_only_the_server_listens_and_on_loopback(federation):
     listening = {
-        connection.laddr.ip
+        (command, connection.laddr.ip)
         for command in (federation.server, *federation.sites.values())
         for process in command.family()
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
-    assert listening == {"127.0.0.1"}
+    assert listening == {(federation.server, "127.0.0.1")}
 
 
 @pytest.mark.parametrize(
@@ -103,7 +135,7 @@ def test_an_unknown_key_a_revoked_key_and_a_wrong_authority_cannot_join(federati
     federation.fedshift("server", "init", "--dir", "other").ends()
     genuine = Bundle.read(folder / "north.bundle")
     changes = {
-        "unknown": {"key": site_key_pair()[0]},
+        "unknown": {"key": signing.private_text(signing.new_key())},
         "misled": {"authority": (folder / "other/tls/authority.crt").read_text()},
     }
     for name, change in changes.items():
@@ -121,6 +153,27 @@ def test_a_site_whose_clock_is_ahead_is_told_so(federation, monkeypatch):
     assert connection._obstacle() is None
     monkeypatch.setattr("flwr.supernode.node_auth_http_interceptor.now", lambda: ahead)
     assert "clocks" in connection._obstacle()
+
+
+def test_strangers_are_slowed_and_sites_are_not(federation):
+    wait_for(lambda: answer(federation, "/v1/fleet/get-run") == 429)
+    for key in federation.server_folder.registry().sites.values():  # west came after the start
+        named = {"flwr-public-key": b64encode(key.encode()).decode()}
+        assert {answer(federation, "/v1/fleet/get-run", headers=named) for _ in range(25)} == {401}
+
+
+def test_a_running_server_renews_a_certificate_that_is_due(federation, monkeypatch):
+    def served():
+        return ssl.get_server_certificate(("127.0.0.1", federation.port))
+
+    folder, before = federation.server_folder, served()
+    monkeypatch.setattr(keys, "LIFETIME", timedelta(days=29))
+    keys.renew(folder.tls, folder.address)
+    federation.server.says("Renewed")
+    wait_for(lambda: before != served() == (folder.tls / keys.CERTIFICATE).read_text())
+    assert keys.expiry(folder.tls) > datetime.now(UTC) + timedelta(days=89)
+    path = federation.folder / "north.bundle"
+    assert Connection(path, Bundle.read(path), print)._obstacle() is None
 
 
 def test_status_lists_sites_and_runs(federation):
@@ -143,15 +196,15 @@ def test_revoking_ends_a_connected_site(federation):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_a_run_and_its_children(federation, number):
+def test_a_signal_stops_a_run(federation, number):
     run = federation.run(number.name, rounds=1000)
-    wait_for(lambda: len(run.family()) > 2, run)
+    run.says("Waiting for nodes")
     assert "--resume" in run.stop(number, status=130)
 
 
 def test_a_signal_stops_sites_and_server_with_their_children(federation):
     for name, number in zip(SITES, (signal.SIGINT, signal.SIGTERM), strict=False):
-        assert len(federation.sites[name].family()) >= 3
+        assert len(federation.sites[name].family()) >= 2
         assert "Traceback" not in federation.sites[name].stop(number)
     for number in (signal.SIGINT, signal.SIGTERM):
         if number == signal.SIGTERM:

@@ -1,29 +1,33 @@
-"""`fedshift client start`: keep a SuperNode connected, and say why when it cannot be."""
+"""`fedshift client start`: stay connected, answer each run, and say why when that cannot be."""
 
+import math
 import ssl
-import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable
 from pathlib import Path
 
 import httpx
-import tomli_w
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+from flwr.app import Message
 
+from fedshift import protocol
+from fedshift.deployment import signing
 from fedshift.deployment.bundle import PRIVATE, Address, Bundle, damaged
-from fedshift.deployment.processes import LOOPBACK, child, free_port
-from fedshift.errors import InputError
-from fedshift.support.files import write_atomically
-from fedshift_client import identity
-from fedshift_client.supernode import KeyProbe
+from fedshift.errors import InputError, Refusal
+from fedshift.support.files import printable, write_atomically
+from fedshift_client import identity, worker
+from fedshift_client.supernode import SuperNode
+from fedshift_client.worker import NodeConfig, Worker
 
-POLL_SECONDS = 0.2
 RETRY_SECONDS = 3
-REFUSED_SECONDS = 10
-OUTAGE_SECONDS = 120  # a SuperNode rides out a shorter outage, and keeps the reply it has ready
+IDLE_SECONDS = 2  # between polls, should the server not hold them
+NOT_ADMITTED = (
+    "Not admitted yet. After a crash, the server holds this site's old connection for half a "
+    "minute. If this goes on, the key is in use elsewhere."
+)
+FOREIGN = (
+    "It runs only the fedshift that it installed. This run's app is another program, or another "
+    "version of fedshift."
+)
 
 
 class Connection:
@@ -31,41 +35,77 @@ class Connection:
         self._bundle, self._say = bundle, say
         self._address = str(Address.parse(bundle.address))
         try:
-            key = load_ssh_private_key(bundle.key.encode(), password=None)
-            if not isinstance(key, ec.EllipticCurvePrivateKey):
-                raise ValueError
-            self._probe = KeyProbe(self._address, bundle.authority, key)
-        except (ValueError, TypeError, UnsupportedAlgorithm, ssl.SSLError):
+            self._key = signing.read_private(bundle.key.encode())
+            self._node = SuperNode(self._address, bundle.authority, self._key)
+        except (ValueError, TypeError, ssl.SSLError):
             raise damaged(path) from None
 
-    def keep(self, work: Path, node_config: Mapping[str, str | int]) -> None:
-        """Stay in the federation until interrupted, or until the server refuses this site."""
+    def keep(self, work: Path, node_config: NodeConfig, once: bool = False) -> None:
+        """Stay until interrupted or refused or, if `once`, until one run has ended."""
         connected, key = work / "connected", work / "site.key"
-        write_atomically(work / "authority.crt", self._bundle.authority)
-        write_atomically(work / "node.toml", tomli_w.dumps({**node_config, identity.KEY: str(key)}))
-        flags: list[str | Path] = [
-            "--superlink", self._address, "--root-certificates", work / "authority.crt",
-            "--auth-supernode-private-key", key, "--node-config", work / "node.toml",
-            "--max-wait-time", str(OUTAGE_SECONDS), "--isolation", "process",
-        ]  # fmt: skip
+        node_config = {**node_config, identity.KEY: str(key)}
+        worker.prepare()
         try:
-            write_atomically(key, self._bundle.key, PRIVATE)
+            write_atomically(key, signing.private_text(self._key), PRIVATE)
+            told = False
             while True:
                 connected.unlink(missing_ok=True)
                 self._await_server()
-                _run_supernode(flags, connected)
-                if connected.exists():
+                try:
+                    with self._node.online() as admitted:
+                        if admitted:
+                            connected.touch()
+                            self._say("Connected. Ctrl-C leaves the federation.")
+                            self._take_part(node_config, once)
+                            return
+                except httpx.HTTPError:
                     self._say("The connection ended. Reconnecting.")
+                    told = False
                 else:
-                    self._say(
-                        "Not admitted yet. After a crash, the server holds this site's old "
-                        "connection for up to a minute. If this goes on, the bundle is in use "
-                        "elsewhere."
-                    )
-                    time.sleep(REFUSED_SECONDS)
+                    if not told:
+                        self._say(NOT_ADMITTED)
+                    told = True
+                time.sleep(RETRY_SECONDS)
         finally:
             connected.unlink(missing_ok=True)
             key.unlink(missing_ok=True)
+
+    def _take_part(self, node_config: NodeConfig, once: bool) -> None:
+        message = None
+        while True:
+            message = message or self._next(lambda: True)
+            assert message
+            if ours := self._node.runs_fedshift(message.metadata.run_id):
+                message = self._answer_run(message, node_config)
+                if once:
+                    return
+                continue
+            if ours is not None:
+                self._say("Refused a run whose app is not this fedshift.")
+                self._node.send(Message(protocol.to_error(Refusal(FOREIGN)), reply_to=message))
+            message = None
+
+    def _answer_run(self, first: Message, node_config: NodeConfig) -> Message | None:
+        """Until that run ends, or a message of the next one comes, which is returned."""
+        run_id = first.metadata.run_id
+        message: Message | None = first
+        with Worker(run_id, self._node.node_id, node_config) as app:
+            while message and message.metadata.run_id == run_id:
+                self._say(f"Working on {printable(message.metadata.message_type)}")
+                self._node.send(app.answer(message))
+                message = self._next(lambda: bool(self._node.runs_fedshift(run_id)))
+        return message
+
+    def _next(self, worth_waiting: Callable[[], bool]) -> Message | None:
+        """An empty answer is also how the server wakes a site, so it is followed up at once."""
+        asked = -math.inf
+        while True:
+            before, asked = asked, time.monotonic()
+            if message := self._node.receive():
+                return message
+            if not worth_waiting():
+                return None
+            time.sleep(max(before + IDLE_SECONDS - time.monotonic(), 0))
 
     def _await_server(self) -> None:
         reported = None
@@ -78,7 +118,7 @@ class Connection:
     def _obstacle(self) -> str | None:
         """What keeps this site out for now. Raises if waiting cannot help."""
         try:
-            if self._probe.is_known():
+            if self._node.is_known():
                 return None
         except httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
@@ -95,16 +135,3 @@ class Connection:
             f"The server at {self._address} does not know {self._bundle.name}'s key: it "
             "was revoked, or never enrolled there. Ask the coordinator for a new bundle."
         )
-
-
-def _run_supernode(flags: list[str | Path], connected: Path) -> None:
-    """A SuperNode and, once it has connected, its worker. Returns when either has ended."""
-    module, port = (sys.executable, "-P", "-m", "fedshift_client.supernode"), str(free_port())
-    supernode = [*module, "node", connected, "--port", port, *flags]
-    worker = [*module, "worker", f"{LOOPBACK}:{port}"]
-    with ExitStack() as stack:
-        running = [stack.enter_context(child(supernode))]
-        while all(process.poll() is None for process in running):
-            if len(running) == 1 and connected.exists():
-                running.append(stack.enter_context(child(worker)))
-            time.sleep(POLL_SECONDS)

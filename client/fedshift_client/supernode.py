@@ -1,119 +1,179 @@
-"""A site's SuperNode, as far as it takes what Flower does not make public.
+"""A site's side of Flower's Fleet API, in place of Flower's SuperNode.
 
-It is also two programs, `python -m ... node FILE FLAGS` and `python -m ... worker HOST:PORT`.
-Each imports its own slow parts, so that a site's first contact waits for neither.
+That one fetches each run's bundle and installs it. This one never asks for a bundle, and listens
+on no port.
 """
 
-import logging
-import multiprocessing
-import os
-import pkgutil
-import sys
+import hashlib
+import threading
 import time
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.proto.fleet_pb2 import ActivateNodeRequest
-from flwr.proto.runtime_pb2 import AcquireTaskRequest
-from flwr.supercore.constant import TaskType
+from flwr.app import Message
+from flwr.proto import fleet_pb2 as fleet
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest
+from flwr.proto.node_pb2 import Node
+from flwr.proto.run_pb2 import GetRunRequest
 from flwr.supercore.error import ApiErrorCode, FlowerError
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supercore.inflatable.inflatable_protobuf_utils import (
+    make_pull_object_fn_protobuf,
+    make_push_object_fn_protobuf,
+)
+from flwr.supercore.inflatable.inflatable_utils import (
+    ObjectPullError,
+    ObjectPushError,
+    push_objects,
+)
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-POLL_SECONDS = 0.3
+from fedshift.deployment import signing, wire
+from fedshift_client.authority import trusting
+
+Response = TypeVar("Response")
+
+HEARTBEAT_SECONDS = 10
+PROMISED_SECONDS = 15  # the server counts a site as offline after twice this
+OUTAGE_SECONDS = 120  # a site rides out a shorter outage, and keeps the reply it has ready
+RETRY_SECONDS = 1
+UPLOAD_POLL_SECONDS = 0.2
+PASSING = (429, 502, 503, 504)
+RUN_IS_OVER = (ApiErrorCode.FLEET_RUN_STATUS_NOT_ALLOWED, ApiErrorCode.FLEET_GET_RUN_FAILED)
 
 
-class KeyProbe:
-    """The SuperLink refuses an unknown key and a key in use in the same words. But it checks
-    the key before the heartbeat interval, so an impossible interval tests the key alone.
-    """
+class SuperNode:
+    """Its methods raise httpx's errors when the server is gone, or no longer knows this site."""
 
     def __init__(self, address: str, authority: str, key: ec.EllipticCurvePrivateKey) -> None:
+        trust = trusting(authority, key)
         signer = NodeAuthHttpInterceptor(key, key.public_key())
-        public_key = public_key_to_bytes(key.public_key())
-        self._fleet = FleetHttpClient.from_server_address(
-            address, False, authority.encode(), [signer]
+        self._fleet, self._brief = (
+            FleetHttpClient(f"https://{address}", interceptors=[signer], verify=trust, timeout=wait)
+            for wait in (60, 5)
         )
-        self._request = ActivateNodeRequest(public_key=public_key, heartbeat_interval=0)
+        for client in (self._fleet, self._brief):
+            client._client.follow_redirects = False  # the site talks to this address alone
+        self._public_key = signing.public_bytes(key.public_key())
+        self._node = Node()
+
+    @property
+    def node_id(self) -> int:
+        return self._node.node_id
 
     def is_known(self) -> bool:
-        """Raises httpx's error if the server says neither."""
-        try:
-            self._fleet.ActivateNode(self._request)
-        except httpx.HTTPStatusError as error:
-            refusal = FlowerError.from_json(error.response.text)
-            if refusal and refusal.code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
-                return False
-            if not refusal or refusal.code != ApiErrorCode.FLEET_INVALID_HEARTBEAT_INTERVAL:
-                raise
+        """The SuperLink refuses an unknown key and a key in use in the same words. But it checks
+        the key before the heartbeat interval, so an impossible interval tests the key alone.
+        """
+        with _unless(ApiErrorCode.FLEET_INVALID_HEARTBEAT_INTERVAL):
+            return self._activate(interval=0)
         return True
 
+    @contextmanager
+    def online(self) -> Iterator[bool]:
+        """Yields False if the key is in use."""
+        if not self._activate(PROMISED_SECONDS):
+            yield False
+            return
+        left = threading.Event()
+        threading.Thread(target=self._beat, args=(self._node, left), daemon=True).start()
+        try:
+            yield True
+        finally:
+            left.set()
+            with suppress(httpx.HTTPError):
+                self._brief.DeactivateNode(fleet.DeactivateNodeRequest(node_id=self.node_id))
 
-class Progress(logging.Handler):
-    """Flower's log is the only place that tells of a connection or a request."""
+    def receive(self) -> Message | None:
+        """fedshift's server holds this request until it has a message, or for some seconds."""
+        pulled = _retried(self._fleet.PullMessages, fleet.PullMessagesRequest(node=self._node))
+        if not pulled.messages_list:
+            return None
+        arrival = wire.Arrival(pulled.messages_list[0], pulled.message_object_trees[0])
+        run_id = arrival.head.metadata.run_id
+        wire.act_as(self.node_id, run_id)
+        ask = partial(_retried, self._fleet.PullObject)
+        pull = make_pull_object_fn_protobuf(ask, self._node, run_id)
+        with _unless(*RUN_IS_OVER), suppress(ObjectPullError):
+            while not (message := arrival.collect(pull)):
+                time.sleep(UPLOAD_POLL_SECONDS)
+            if arrival.in_parts:
+                receipt = ConfirmMessageReceivedRequest(
+                    node=self._node, run_id=run_id, message_object_id=arrival.tree.object_id
+                )
+                _retried(self._fleet.ConfirmMessageReceived, receipt)
+            return message
+        return None
 
-    def __init__(self, connected: Path) -> None:
-        super().__init__(logging.INFO)
-        self.connected = connected
+    def send(self, reply: Message) -> None:
+        """A reply that is no longer wanted is dropped."""
+        head, tree, parts = wire.parcel(wire.packed(reply))
+        request = fleet.PushMessagesRequest(
+            node=self._node, messages_list=[head], message_object_trees=[tree]
+        )
+        with _unless(*RUN_IS_OVER), suppress(ObjectPushError):
+            pushed = _retried(self._fleet.PushMessages, request)
+            if parts:
+                ask, run_id = partial(_retried, self._fleet.PushObject), reply.metadata.run_id
+                push = make_push_object_fn_protobuf(ask, self._node, run_id, pushed.session_id)
+                push_objects(parts, push, object_ids_to_push=set(pushed.objects_to_push))
 
-    def emit(self, record: logging.LogRecord) -> None:
-        match record.getMessage().split():
-            case ["SuperNode", "ID:", _]:
-                self.connected.touch()
-                print("Connected. Ctrl-C leaves the federation.", file=sys.stderr)
-            case ["Receiving:", request, *_]:
-                print(f"Working on {request}", file=sys.stderr)
+    def runs_fedshift(self, run_id: int) -> bool | None:
+        """Whether the run's bundle is the one that only names fedshift. None once it has ended."""
+        with _unless(*RUN_IS_OVER):
+            run = _retried(self._fleet.GetRun, GetRunRequest(node=self._node, run_id=run_id)).run
+            return run.fab_hash == _own_bundle()
+        return None
+
+    def _activate(self, interval: float) -> bool:
+        asked = fleet.ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=interval)
+        with _unless(ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED):
+            self._node = Node(node_id=self._fleet.ActivateNode(asked).node_id)
+            return True
+        return False
+
+    def _beat(self, node: Node, left: threading.Event) -> None:
+        beat = SendNodeHeartbeatRequest(node=node, heartbeat_interval=PROMISED_SECONDS)
+        pause = HEARTBEAT_SECONDS
+        while not left.wait(pause):
+            try:
+                self._brief.SendNodeHeartbeat(beat)
+                pause = HEARTBEAT_SECONDS
+            except httpx.HTTPError:
+                pause = RETRY_SECONDS
 
 
-def node(connected: str) -> None:
-    """Flower's SuperNode, which here reports plainly and ends when its connection does."""
-    from flwr.supernode.cli import flower_supernode
-
-    logging.getLogger("flwr").addHandler(Progress(Path(connected)))
-    logging.getLogger("uvicorn.error").addFilter(lambda record: record.levelno > logging.INFO)
-    try:
-        flower_supernode()
-    except Exception:
-        logging.getLogger("flwr").exception("The SuperNode failed")
-    # After an unexpected error Flower leaves the federation, but a thread keeps it alive.
-    os._exit(1)
+@cache
+def _own_bundle() -> str:
+    return hashlib.sha256(wire.app_bundle()).hexdigest()
 
 
-def worker(address: str) -> None:
-    """Run a SuperNode's requests until it ends, in place of Flower's SuperExec.
-
-    Each request still gets a process of its own. But that process is forked from this one, so it
-    does not spend seconds importing Flower and PyTorch. Nothing here may start CUDA, which a fork
-    cannot inherit.
-    """
-    from flwr.supernode.runtime.run_clientapp import run_clientapp
-
-    from fedshift_client.app import HANDLERS
-
-    for name in (*HANDLERS.values(), "pandas"):
-        pkgutil.resolve_name(name)
-    wanted = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
-    supernode = RuntimeHttpClient.from_server_address(address, True, None, ())
+def _retried(call: Callable[[Any], Response], request: object) -> Response:
+    deadline = time.monotonic() + OUTAGE_SECONDS
     while True:
         try:
-            token = supernode.AcquireTask(wanted).token
-        except httpx.HTTPError:
-            return
-        if token:
-            request = multiprocessing.get_context("fork").Process(
-                target=run_clientapp,
-                args=(address, token),
-                kwargs={"insecure": True},  # plain HTTP on loopback, as Flower has it
+            return call(request)
+        except httpx.HTTPError as error:
+            final = (
+                isinstance(error, httpx.HTTPStatusError)
+                and error.response.status_code not in PASSING
             )
-            request.start()
-            request.join()
-        else:
-            time.sleep(POLL_SECONDS)
+            if final or time.monotonic() > deadline:
+                raise
+        time.sleep(RETRY_SECONDS)
 
 
-if __name__ == "__main__":
-    _, program, argument, *sys.argv[1:] = sys.argv  # Flower reads the rest
-    (node if program == "node" else worker)(argument)
+@contextmanager
+def _unless(*codes: ApiErrorCode) -> Iterator[None]:
+    """Leave the block if the SuperLink refuses for one of these reasons."""
+    try:
+        yield
+    except httpx.HTTPStatusError as error:
+        refusal = FlowerError.from_json(error.response.text)
+        if not refusal or refusal.code not in codes:
+            raise

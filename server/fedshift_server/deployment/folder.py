@@ -8,6 +8,7 @@ from pathlib import Path
 import tomli_w
 from pydantic import BaseModel
 
+from fedshift.deployment import signing
 from fedshift.deployment.bundle import Address, Bundle
 from fedshift.deployment.processes import exclusive, is_held
 from fedshift.errors import InputError, RunError
@@ -32,7 +33,7 @@ class Registry(BaseModel):
 
 
 class Live(BaseModel):
-    """What a running server has admitted. The ServerApp reads `nodes` every round."""
+    """What a running server has admitted. A run reads `nodes` every round."""
 
     format: int = Format.SERVER.version
     port: int  # the SuperLink's, on loopback
@@ -55,7 +56,6 @@ class ServerFolder:
         self.server_lock = self.work / "server.lock"
         self.run_lock = self.work / "run.lock"
         self.server_log = self.path / "server.log"
-        self.run_log = self.path / "run.log"
         self._registry_file = self.path / "registry.json"
 
     @classmethod
@@ -67,7 +67,7 @@ class ServerFolder:
         path.mkdir(parents=True, exist_ok=True)
         path.chmod(0o700)
         keys.create_authority(path / "tls")
-        keys.issue_certificate(path / "tls", address)
+        keys.renew(path / "tls", address)
         write_atomically(path / "registry.json", Registry().model_dump_json())
         config = {"format": Format.SERVER.version, "address": str(address)}
         write_atomically(path / CONFIG, tomli_w.dumps(config))
@@ -93,7 +93,9 @@ class ServerFolder:
                 raise InputError(f"A server takes at most {MOST_SITES} sites. Revoke one first.")
             if bundle.exists():
                 raise InputError(f"{bundle} exists. Delete it, or choose another --out.")
-            key, registry.sites[name] = keys.site_key_pair()
+            private = signing.new_key()
+            key = signing.private_text(private)
+            registry.sites[name] = signing.public_bytes(private.public_key()).decode()
             authority = (self.tls / keys.AUTHORITY).read_text()
             Bundle(name=name, address=str(self.address), authority=authority, key=key).write(bundle)
         self.live(lambda live: name in live.nodes.values())

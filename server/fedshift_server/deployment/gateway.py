@@ -1,12 +1,14 @@
 """nginx, the only listener that the network sees.
 
-The SuperLink serves sites and operators on one port, and asks operators for no credentials.
-So it stays on loopback, and nginx passes on the sites' routes alone.
+The SuperLink serves sites and operators on one port. So it stays on loopback, and nginx passes on
+the sites' routes alone.
 """
 
 import os
 import shutil
 import socket
+from base64 import b64encode
+from collections.abc import Iterable
 from pathlib import Path
 
 from fedshift.deployment.bundle import Address
@@ -16,6 +18,7 @@ from fedshift.support.files import write_atomically
 from fedshift_server.deployment import keys
 
 PID_FILE = "nginx.pid"
+KEYS_FILE = "enrolled.map"
 FLEET_ROUTES = (
     "activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab",
     "pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received",
@@ -24,7 +27,7 @@ FLEET_ROUTES = (
 # An exact match with a fixed target: no part of the caller's path reaches the SuperLink.
 ROUTE = """
         location = /v1/fleet/{0} {{
-            limit_except POST {{ deny all; }}
+            if ($request_method != POST) {{ return 403; }}
             proxy_pass https://superlink/v1/fleet/{0};
         }}"""
 
@@ -46,6 +49,16 @@ http {{
     scgi_temp_path temp;
     uwsgi_temp_path temp;
 
+    # A stranger is a caller that names no enrolled key. Limits pass over an empty name.
+    map_hash_bucket_size 2048;
+    map_hash_max_size 16384;
+    map $http_flwr_public_key $stranger {{
+        default $binary_remote_addr;
+        include {keys_file};
+    }}
+    limit_req_zone $stranger zone=requests:10m rate=2r/s;
+    limit_conn_zone $stranger zone=connections:10m;
+
     upstream superlink {{
         server {loopback}:{link_port};
         keepalive 32;
@@ -58,7 +71,15 @@ http {{
         ssl_certificate_key ../tls/{key};
         ssl_protocols TLSv1.3;
 
-        client_max_body_size 16m;  # Flower cuts arrays into chunks of 5 MB
+        limit_req zone=requests burst=20 nodelay;
+        limit_req_status 429;
+        limit_req_log_level info;  # or a stranger could fill the disk
+        limit_conn connections 10;
+        limit_conn_status 429;
+        limit_conn_log_level info;
+        client_header_timeout 10s;
+
+        client_max_body_size 16m;  # sites send what is larger in chunks of 5 MB
         proxy_request_buffering off;
         proxy_buffering off;
         proxy_http_version 1.1;
@@ -84,6 +105,7 @@ def prepare(work: Path, address: Address, link_port: int) -> list[str | Path]:
         )
     config = CONFIG.format(
         pid_file=PID_FILE,
+        keys_file=KEYS_FILE,
         loopback=LOOPBACK,
         link_port=link_port,
         listen=_listen(address),
@@ -95,6 +117,12 @@ def prepare(work: Path, address: Address, link_port: int) -> list[str | Path]:
     write_atomically(work / "nginx.conf", config)
     (work / PID_FILE).unlink(missing_ok=True)
     return [nginx, "-p", work, "-c", work / "nginx.conf"]
+
+
+def exempt(work: Path, public_keys: Iterable[str]) -> None:
+    """Spare these keys the strangers' limits, from nginx's next start or reload."""
+    lines = (f'"{b64encode(key.encode()).decode()}" "";\n' for key in public_keys)
+    write_atomically(work / KEYS_FILE, "".join(lines))
 
 
 def _listen(address: Address) -> str:

@@ -1,51 +1,52 @@
 """Flower's SuperLink on loopback: the command that starts it, and the operator's requests."""
 
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from importlib.metadata import version
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
-import tomli_w
-from flwr.cli.build import build_fab_from_files
 from flwr.proto import control_pb2 as control
 from flwr.proto.fab_pb2 import Fab
 from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supercore.runtime import RuntimeHttpClient
 
 from fedshift.deployment.processes import LOOPBACK
 from fedshift.errors import RunError
 from fedshift_server.deployment import keys
+from fedshift_server.deployment.grid import SiteGrid
 
 
-def app_bundle(components: Mapping[str, str], config: Mapping[str, str]) -> bytes:
-    """A Flower app that holds no code: it names packages that each party has installed."""
-    project = {
-        "project": {"name": "fedshift", "version": version("fedshift")},
-        "tool": {
-            "flwr": {"app": {"publisher": "fedshift", "components": components, "config": config}}
-        },
-    }
-    return build_fab_from_files({"pyproject.toml": tomli_w.dumps(project).encode()})[0]
+class Operator:
+    """Shows the doorman the secret that only the folder's owner can read."""
+
+    def __init__(self, tls: Path) -> None:
+        self._secret = (tls / keys.SECRET).read_text()
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        context.request.headers[keys.SECRET_HEADER] = self._secret
+        return call_next(context)
 
 
 class Link:
     def __init__(self, tls: Path, port: int) -> None:
-        self._tls, self.port = tls, port
-        self._address = f"{LOOPBACK}:{port}"
-        reach = (self._address, False, (tls / keys.AUTHORITY).read_bytes(), ())
-        self._control = ControlHttpClient.from_server_address(*reach)
-        self._runtime = RuntimeHttpClient.from_server_address(*reach)
+        self._tls, self.port, self._operator = tls, port, Operator(tls)
+        self._reach = (f"{LOOPBACK}:{port}", False, (tls / keys.AUTHORITY).read_bytes())
+        self._control = ControlHttpClient.from_server_address(*self._reach, [self._operator])
+        self._runtime = RuntimeHttpClient.from_server_address(*self._reach, [self._operator])
 
     def command(self) -> list[str | Path]:
-        # With process isolation the SuperLink starts no app: `fedshift server run` does.
+        # With process isolation the SuperLink starts no app, and unpacks no bundle.
         return [
-            "flower-superlink", "--host", LOOPBACK, "--port", str(self.port),
+            sys.executable, "-P", "-m", "fedshift_server.deployment.superlink",
+            "--host", LOOPBACK, "--port", str(self.port),
             "--ssl-ca-certfile", self._tls / keys.AUTHORITY,
-            "--ssl-certfile", self._tls / keys.CERTIFICATE,
-            "--ssl-keyfile", self._tls / keys.CERTIFICATE_KEY,
+            "--ssl-certfile", self._tls / keys.LINK_CERTIFICATE,
+            "--ssl-keyfile", self._tls / keys.LINK_KEY,
             "--enable-supernode-auth", "--disable-runtime-dependency-installation",
             "--isolation", "process",
         ]  # fmt: skip
@@ -76,18 +77,19 @@ class Link:
             self._control.UnregisterNode(control.UnregisterNodeRequest(node_id=node_id))
 
     @contextmanager
-    def run(self, app: bytes) -> Iterator[list[str | Path]]:
-        """Open a run of `app` for the length of the block. Yields its ServerApp's command."""
-        with _asking():
-            self._stop_runs()  # one that a killed command left behind
-            self._control.StartRun(control.StartRunRequest(fab=Fab(content=app)))
-            wanted = AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
-            token = self._runtime.AcquireTask(wanted).token
+    def run(self, app: bytes) -> Iterator[SiteGrid]:
+        """Open a run of `app` for the length of the block."""
         try:
-            yield [
-                "flwr-serverapp", "--runtime-api-address", self._address, f"--token={token}",
-                "--root-certificates", self._tls / keys.AUTHORITY,
-            ]  # fmt: skip
+            with _asking():
+                self._stop_runs()  # one that a killed command left behind
+                self._control.StartRun(control.StartRunRequest(fab=Fab(content=app)))
+                wanted = AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
+                token = self._runtime.AcquireTask(wanted).token
+                credentials = self._operator, RuntimeTokenHttpInterceptor(token)
+                client = RuntimeHttpClient.from_server_address(*self._reach, credentials)
+                grid = SiteGrid(client, token)
+            with closing(grid):
+                yield grid
         finally:
             with suppress(httpx.HTTPError):
                 self._stop_runs()

@@ -1,19 +1,21 @@
-"""`fedshift server run`: start the ServerApp, and follow its run folder to the end."""
+"""`fedshift server run`: one run with the sites of a running server."""
 
 import shlex
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fedshift.deployment.processes import child, exclusive, is_held
-from fedshift.errors import FedshiftError, InputError, RunError
+import httpx
+
+from fedshift.deployment.processes import exclusive
+from fedshift.deployment.wire import app_bundle
+from fedshift.errors import InputError, RunError
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.records import Event
+from fedshift_server.coordinator import Coordinator
 from fedshift_server.deployment.folder import ServerFolder
-from fedshift_server.deployment.link import Link, app_bundle
+from fedshift_server.deployment.link import Link
 
-COMPONENTS = {"serverapp": "fedshift_server.app:app", "clientapp": "fedshift_client.app:app"}
-POLL_SECONDS = 0.3
+STOPPED = "The server stopped, or gave this run up. See that it is running."
 
 
 @contextmanager
@@ -32,31 +34,29 @@ def conduct(
     folder: ServerFolder, link: Link, run: RunFolder, listener: Callable[[Event], None]
 ) -> None:
     """Run or resume `run`. Returns once it is finished, and raises if it will not be."""
-    out = run.path.resolve()
-    folder.note_run(out)
-    app = app_bundle(COMPONENTS, {"out": str(out), "enrolled": str(folder.live_file)})
-    flags = shlex.join(["--dir", str(folder.path), "--resume", str(out)])
+    run = RunFolder(run.path.resolve())
+    folder.note_run(run.path)
+    flags = shlex.join(["--dir", str(folder.path), "--resume", str(run.path)])
     again = f"To go on from the last checkpoint: fedshift server run {flags}"
-    seen = len(run.events())
-    failure: FedshiftError = RunError(f"The run's process died: see {folder.run_log}. {again}")
+
+    def tell(event: Event) -> None:
+        if event.kind != "failed":  # that one is raised too
+            listener(event)
+
+    def enrolled() -> dict[int, str]:
+        if not (live := folder.live()):
+            raise RunError(STOPPED)
+        return live.nodes
+
     try:
-        with link.run(app) as command, folder.run_log.open("wb") as log, child(command, log) as job:
-            ended = False
-            while not ended:
-                time.sleep(POLL_SECONDS)
-                ended = job.poll() is not None
-                for event in run.events(seen):
-                    seen += 1
-                    if event.kind != "failed":
-                        listener(event)
-                    elif event.exit_status == InputError.exit_status:
-                        failure = InputError(event.text)
-                    else:
-                        failure = RunError(f"{event.text}\n{again}")
-                if not is_held(folder.server_lock):
-                    failure, ended = RunError(f"The server stopped. Start it again. {again}"), True
+        with run.locked(), link.run(app_bundle()) as grid:
+            Coordinator(grid, run, tell, enrolled).run()
+    except httpx.HTTPError:
+        raise RunError(f"{STOPPED} {again}") from None
+    except RunError as error:
+        raise RunError(f"{error}\n{again}") from None
     except KeyboardInterrupt:
-        failure = RunError(f"The run was interrupted. {again}")
-        failure.exit_status = 130
-    if not run.finished:
-        raise failure
+        if not run.finished:
+            interrupted = RunError(f"The run was interrupted. {again}")
+            interrupted.exit_status = 130
+            raise interrupted from None

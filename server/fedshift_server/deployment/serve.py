@@ -1,5 +1,6 @@
 """`fedshift server start`: the SuperLink behind nginx, kept in step with the registry."""
 
+import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,7 +23,8 @@ def serve(folder: ServerFolder, say: Callable[[str], None]) -> None:
         stack.callback(folder.live_file.unlink, missing_ok=True)
         port = free_port()
         nginx = gateway.prepare(folder.work, folder.address, port)
-        keys.issue_certificate(folder.tls, folder.address)  # the address may have been edited
+        keys.renew(folder.tls, folder.address)  # the address may have been edited
+        keys.prepare_link(folder.tls)
         link = Link(folder.tls, port)
 
         log = stack.enter_context(folder.server_log.open("ab"))
@@ -44,10 +46,21 @@ def serve(folder: ServerFolder, say: Callable[[str], None]) -> None:
         while not (folder.work / gateway.PID_FILE).exists():
             pause()
         say(f"Serving at {folder.address}. Ctrl-C stops the server.")
+        loaded = _read_by_nginx(folder)
         while True:
             roster.admit()
             roster.announce()
+            if keys.is_due(folder.tls):
+                keys.renew(folder.tls, folder.address)
+                say("Renewed the server's certificate.")
+            if loaded != (loaded := _read_by_nginx(folder)):
+                children["nginx"].send_signal(signal.SIGHUP)  # requests under way go on
             pause()
+
+
+def _read_by_nginx(folder: ServerFolder) -> list[bytes]:
+    files = folder.work / gateway.KEYS_FILE, folder.tls / keys.CERTIFICATE
+    return [file.read_bytes() for file in files]
 
 
 class Roster:
@@ -68,6 +81,7 @@ class Roster:
             self._node_ids[key] = self._link.register(key)
         nodes = {self._node_ids[key]: name for name, key in sites.items()}
         if not self._live or nodes != self._live.nodes:
+            gateway.exempt(self._folder.work, self._node_ids)
             self._live = Live(port=self._link.port, nodes=nodes)
             write_atomically(self._folder.live_file, self._live.model_dump_json())
 

@@ -1,0 +1,134 @@
+"""A program: Flower's SuperLink, with its flags, behind a doorman.
+
+Flower asks operators for no credentials, so any user of this host could start a run. The doorman
+wants a secret from the server's folder on all routes but the sites'. It also holds back an empty
+answer to a poll until there is news, so that nobody needs to poll often.
+"""
+
+import asyncio
+import hmac
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+from socket import socket
+from typing import cast
+
+import uvicorn
+from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.proto.fleet_pb2 import PullMessagesRequest
+from flwr.proto.runtime_pb2 import PushAppMessagesRequest
+from flwr.supercore.http_logging import get_uvicorn_log_config
+from flwr.supercore.logger import console_handler
+from flwr.superlink.cli.flower_superlink import SuperLinkLifespan, _parse_superlink_lifespan_config
+from flwr.superlink.main import create_app
+from google.protobuf.message import DecodeError
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fedshift_server.deployment import keys
+from fedshift_server.deployment.gateway import FLEET_ROUTES
+
+OPEN = {f"/v1/fleet/{route}" for route in FLEET_ROUTES}
+SITE_POLL, RUN_POLL = "/v1/fleet/pull-messages", "/v1/runtime/pull-messages"
+HOLD_SECONDS = {SITE_POLL: 20, RUN_POLL: 0.2}
+REPLY, INSTRUCTIONS = "/v1/fleet/push-messages", "/v1/runtime/push-messages"
+NEWS_FOR_ALL = ("/v1/control/stop-run", "/v1/control/unregister-node")
+
+
+class Doorman:
+    def __init__(self, app: ASGIApp, secret: bytes) -> None:
+        self._app, self._secret = app, secret
+        self._polls: dict[asyncio.Event, int] = {}  # with the node that each waits for
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path")
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+        elif path not in OPEN and not self._is_operator(scope):
+            await Response(status_code=403)(scope, receive, send)
+        elif path in HOLD_SECONDS:
+            with suppress(ClientDisconnect):
+                await self._poll(scope, *await _peek(scope, receive), send)
+        elif path == INSTRUCTIONS:
+            body, receive = await _peek(scope, receive)
+            await self._app(scope, receive, send)
+            sent = PushAppMessagesRequest.FromString(body).messages_list
+            self.wake({message.metadata.dst_node_id for message in sent})
+        else:
+            await self._app(scope, receive, send)
+            if path == REPLY:
+                self.wake({SUPERLINK_NODE_ID})
+            elif path in NEWS_FOR_ALL:
+                self.wake()
+
+    def wake(self, nodes: Container[int] | None = None) -> None:
+        for news, node in self._polls.items():
+            if nodes is None or node in nodes:
+                news.set()
+
+    def _is_operator(self, scope: Scope) -> bool:
+        given = dict(scope["headers"]).get(keys.SECRET_HEADER.encode(), b"")
+        return hmac.compare_digest(given, self._secret)
+
+    async def _poll(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Only an empty answer is held, so a connection that breaks meanwhile loses nothing."""
+        answer: list[Message] = []
+
+        async def keep(part: Message) -> None:
+            answer.append(part)
+
+        news = asyncio.Event()
+        self._polls[news] = _site(body) if scope["path"] == SITE_POLL else SUPERLINK_NODE_ID
+        try:
+            await self._app(scope, receive, keep)
+            if answer and answer[0]["status"] == 200 and not any(p.get("body") for p in answer):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(news.wait(), HOLD_SECONDS[scope["path"]])
+        finally:
+            del self._polls[news]
+        for part in answer:
+            await send(part)
+
+
+async def _peek(scope: Scope, receive: Receive) -> tuple[bytes, Receive]:
+    """The request's body, and a `receive` that gives it again."""
+    body = await Request(scope, receive).body()
+    unread = [{"type": "http.request", "body": body}]
+
+    async def again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return body, again
+
+
+def _site(poll: bytes) -> int:
+    try:
+        return PullMessagesRequest.FromString(poll).node.node_id
+    except DecodeError:  # the SuperLink will refuse it
+        return 0
+
+
+class Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket] | None = None) -> None:
+        """It waits for every request, so the held ones go first."""
+        cast(Doorman, self.config.app).wake()
+        await super().shutdown(sockets)
+
+
+def main() -> None:
+    flags = _parse_superlink_lifespan_config()
+    secret = Path(str(flags.ssl_keyfile)).with_name(keys.SECRET).read_bytes()
+    config = uvicorn.Config(
+        Doorman(create_app(flags, SuperLinkLifespan), secret),
+        host=flags.host,
+        port=flags.port,
+        ssl_keyfile=flags.ssl_keyfile,
+        ssl_certfile=flags.ssl_certfile,
+        log_config=get_uvicorn_log_config(console_handler.level),
+    )
+    Server(config).run()
+
+
+if __name__ == "__main__":
+    main()
