@@ -123,7 +123,7 @@ class Federation:
         replies: list[Message] = []
         polls = 0
         while pending:
-            polls += 1
+            polls, before, began = polls + 1, len(replies), time.monotonic()
             # Before the pull, so that a reply sent ahead of a restart still counts.
             restarted = set() if polls % POLLS_PER_ROLL_CALL else self._restarted(connections)
             for reply in self.grid.pull_messages(list(pending)):
@@ -136,7 +136,8 @@ class Federation:
                     pending.remove(sent.metadata.message_id)
             if not pending or time.monotonic() > deadline:
                 break
-            time.sleep(POLL_SECONDS)
+            if len(replies) == before:  # a deployment's grid has waited already
+                time.sleep(max(began + POLL_SECONDS - time.monotonic(), 0))
         return replies
 
     def accept(

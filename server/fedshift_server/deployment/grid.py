@@ -60,9 +60,10 @@ class SiteGrid(HttpGrid):
         """The replies that are complete. An upload that is no longer asked for is discarded."""
         wanted = set(message_ids)
         unanswered = wanted - {reply.head.metadata.reply_to_message_id for reply in self._arriving}
-        pulled = self._runtime_client.PullMessages(
-            runtime.PullAppMessagesRequest(message_ids=unanswered)
-        )
+        request = runtime.PullAppMessagesRequest(message_ids=unanswered)
+        pulled = self._runtime_client.PullMessages(request)
+        if not pulled.messages_list:  # the doorman has held that answer, perhaps until a reply came
+            pulled = self._runtime_client.PullMessages(request)
         new = map(wire.Arrival, pulled.messages_list, pulled.message_object_trees)
         arrivals, self._arriving, replies = [*self._arriving, *new], [], []
         online = set(self.get_node_ids()) if any(each.in_parts for each in arrivals) else set()
