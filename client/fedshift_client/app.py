@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -20,6 +21,7 @@ from fedshift.protocol import Introduction, Plan
 from fedshift.runs.store import FolderStore
 from fedshift.settings import Settings
 from fedshift.support.plugins import AT_SITES
+from fedshift_client.files import stamp
 from fedshift_client.inspection import telling
 from fedshift_client.node import Node
 from fedshift_client.outbox import Outbox
@@ -29,6 +31,7 @@ from fedshift_client.terms import Terms
 from fedshift_client.visits import check_data, visit
 
 Locate = Callable[[Context, Plan], Node]
+Pairs = tuple[tuple[str, Any], ...]
 
 # Named, not imported: Flower may start a process for each message, and joining needs no PyTorch.
 HANDLERS = {
@@ -73,14 +76,8 @@ def locate_by_config(context: Context, plan: Plan) -> Node:
     """A real site reads what its own operator named. Flower's runtime gives a partition instead."""
     config = context.node_config
     if _is_real_site(context):
-        table = {k: str(config.get(k, "")) or None for k in ("label", "id", "time", "test_from")}
-        reading = Reading.model_validate_json(str(config.get("reading", "{}")))
-        folder = Path(str(config["data"]))
-        site = sources.load_site(folder, str(config["name"]), **table, reading=reading)
-        store = FolderStore(run_folder(Path(str(config["folder"])), plan.run))
-        device, threads = str(config.get("device", "auto")), int(config.get("threads", 1))
-        own = {**table, **dict(reading), **OWN_PATHS, "device": device, "threads": threads}
-        return Node(site, plan, store, own_settings=own)
+        files = stamp(Path(str(config["data"])), Path(str(config["folder"])))
+        return _real_node(tuple(config.items()), files, plan.model_dump_json())
     if "partition-id" not in config or plan.out is None:
         raise InputError("This node has no data. Start it with `fedshift client start`.")
     return _simulated_nodes(plan.model_dump_json(), int(config["num-partitions"]))[
@@ -90,6 +87,27 @@ def locate_by_config(context: Context, plan: Plan) -> Node:
 
 def _is_real_site(context: Context) -> bool:
     return "data" in context.node_config
+
+
+@lru_cache(maxsize=1)
+def _real_node(node_config: Pairs, files: int, plan_text: str) -> Node:
+    """Rows stay loaded and encoded for as long as the files and the plan stay the same."""
+    config, plan = dict(node_config), protocol.read_plan(plan_text)
+    site, read_as = _real_site(node_config, files)
+    store = FolderStore(run_folder(Path(str(config["folder"])), plan.run))
+    device, threads = str(config.get("device", "auto")), int(config.get("threads", 1))
+    own = {**read_as, **OWN_PATHS, "device": device, "threads": threads}
+    return Node(site, plan, store, own_settings=own)
+
+
+@lru_cache(maxsize=1)
+def _real_site(node_config: Pairs, files: int) -> tuple[Site, dict[str, Any]]:
+    """With the settings that it was read by."""
+    config = dict(node_config)
+    table = {k: str(config.get(k, "")) or None for k in ("label", "id", "time", "test_from")}
+    reading = Reading.model_validate_json(str(config.get("reading", "{}")))
+    site = sources.load_site(Path(config["data"]), str(config["name"]), **table, reading=reading)
+    return site, table | dict(reading)
 
 
 @lru_cache(maxsize=1)

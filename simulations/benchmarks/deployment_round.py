@@ -1,12 +1,16 @@
-"""A deployment's round beside a stock Flower FedAvg round, on the same server and three sites.
+"""A deployment's round, and its first run, with real processes on loopback.
 
-    python simulations/benchmarks/deployment_round.py [ROUNDS]
+    python simulations/benchmarks/deployment_round.py [--sites N] [--rounds N] [--versus=FLAGS] ...
 
-Both train the `mlp` on digits, with the same steps of plain SGD. A round lasts from the end of
-one to the end of the next, so checkpoints and all else between them count.
+Sites hold digits. Other flags go to `fedshift server run`. With --versus=--secure, runs without
+and with those flags take turns. A round lasts from the end of one to the end of the next, so
+checkpoints and all else between them count. The first run has two rounds, starts as soon as the
+sites have connected, and is timed from the command to its exit, report included.
 """
 
+import argparse
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -14,79 +18,75 @@ import time
 from contextlib import ExitStack, chdir
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
-from fedshift.deployment.processes import child, confine_flower, free_port, interrupt_on_signals
-from fedshift.runs.folder import RunFolder
-from fedshift.support.offline import switch_off_telemetry
+from fedshift.deployment.bundle import Address
+from fedshift.deployment.processes import child, free_port, interrupt_on_signals
+from fedshift.runs.folder import METRICS
 from fedshift_server.deployment.folder import ServerFolder
 
-HERE = Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parents[2]
 FEDSHIFT = (sys.executable, "-m", "fedshift")
-SITES = ("a", "b", "c")
-JOB = {"local-steps": "100", "batch-size": "64", "lr": "0.05"}
-AS_PLAIN = ("--model=mlp", "--momentum=0", "--weight-decay=0", "--calibration=none", "--no-report")
+TURNS = 3
 
 
-def start_federation(stack: ExitStack) -> ServerFolder:
-    subprocess.run([sys.executable, HERE.parents[1] / "docker/demo_data.py", *SITES], check=True)
-    steps = [["init", "--address", f"localhost:{free_port()}"], *(["enroll", s] for s in SITES)]
-    for step in steps:
-        subprocess.run([*FEDSHIFT, "server", *step], check=True, stdout=subprocess.DEVNULL)
-    commands = [["client", "start", f"{site}.bundle", "--data", site] for site in SITES]
+def start_federation(stack: ExitStack, sites: list[str]) -> None:
+    subprocess.run([sys.executable, ROOT / "docker/demo_data.py", *sites], check=True)
+    folder = ServerFolder.create(Path("fedshift-server"), Address("localhost", free_port()))
+    for site in sites:
+        folder.enroll(site, Path(f"{site}.bundle"))
+    commands = [["client", "start", f"{site}.bundle", "--data", site] for site in sites]
     running = [
         stack.enter_context(child([*FEDSHIFT, *command], subprocess.DEVNULL))
         for command in (["server", "start"], *commands)
     ]
-    while len(list(Path().glob("*/.work/connected"))) < len(SITES):
+    while len(list(Path().glob("*/.work/connected"))) < len(sites):
         if any(process.poll() is not None for process in running):
             sys.exit("The federation did not start. Does `fedshift server start` work here?")
-        time.sleep(0.5)
-    return ServerFolder(Path("fedshift-server"))
+        time.sleep(0.2)
 
 
-def our_round_ends(job: dict[str, str]) -> list[float]:
-    flags = [f"--{name}={value}" for name, value in job.items()]
-    run, ends = RunFolder(Path("ours")), list[float]()
-    command = [*FEDSHIFT, "server", "run", "--out=ours", "--quorum=1", *AS_PLAIN, *flags]
-    with child(command, subprocess.DEVNULL) as process:
+def timed_run(out: str, flags: list[str]) -> tuple[float, float]:
+    """The seconds of the whole command, and of its median round."""
+    began = time.monotonic()
+    command = [*FEDSHIFT, "server", "run", f"--out={out}", "--quorum=1", *flags]
+    log, metrics, ends = Path(f"{out}.log"), Path(out, METRICS), list[float]()
+    with log.open("wb") as output, child(command, output) as process:
         while process.poll() is None:
-            time.sleep(0.1)
-            ends += [time.time()] * (len(run.rounds()) - len(ends))
-    if not run.finished:
-        sys.exit(f"fedshift's run failed: {run.events()[-1:]}")
-    return ends
+            time.sleep(0.01)
+            done = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+            ends += [time.monotonic()] * (done - len(ends))
+        seconds = time.monotonic() - began
+    if process.returncode:
+        sys.exit(f"The run failed: {log.read_text()}")
+    return seconds, median(later - earlier for earlier, later in pairwise(ends))
 
 
-def stock_round_ends(folder: ServerFolder, job: dict[str, str]) -> list[float]:
-    confine_flower(folder.work / "flower")
-    from fedshift_server.deployment.link import app_bundle
-    from fedshift_server.deployment.run import turn
-
-    ends = Path("stock-round-ends").absolute()
-    components = {"serverapp": "deployment_stock:server", "clientapp": "deployment_stock:client"}
-    app = app_bundle(components, job | {"sites": str(len(SITES)), "round-ends": str(ends)})
-    with turn(folder) as link, link.run(app) as command:
-        subprocess.run(command, check=True)
-    return [float(line) for line in ends.read_text().split()]
-
-
-def main(rounds: int) -> None:
-    switch_off_telemetry()
+def main(sites: int, rounds: int, versus: str, flags: list[str]) -> None:
     interrupt_on_signals()
-    os.environ |= {"PYTHONPATH": str(HERE), "OMP_NUM_THREADS": "1"}
-    job = JOB | {"rounds": str(rounds)}
+    os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch), ExitStack() as stack:
-        folder = start_federation(stack)
-        ends = {"stock FedAvg": stock_round_ends(folder, job), "fedshift": our_round_ends(job)}
-    spans = {name: [b - a for a, b in pairwise(times)] for name, times in ends.items()}
-    for name, seconds in spans.items():
-        each = " ".join(f"{span:.1f}" for span in seconds)
-        print(f"{name:<14}{fmean(seconds):5.1f} s a round  ({each})")
-    print(f"{'ratio':<14}{fmean(spans['fedshift']) / fmean(spans['stock FedAvg']):5.2f}")
+        start_federation(stack, [f"site-{number}" for number in range(sites)])
+        first, _ = timed_run("first", [*flags, "--rounds=2"])
+        print(f"{sites} sites. First run, of two rounds: {first:.1f} s", flush=True)
+        job, ratios = [*flags, f"--rounds={rounds}", "--no-report"], []
+        for turn in range(TURNS if versus else 1):
+            whole, plain = timed_run(f"plain-{turn}", job)
+            print(f"A round: {plain:.3f} s. All {rounds}: {whole:.1f} s", flush=True)
+            if versus:
+                whole, other = timed_run(f"versus-{turn}", [*job, *shlex.split(versus)])
+                print(f"  with {versus}: {other:.3f} s. All {rounds}: {whole:.1f} s", flush=True)
+                ratios.append(other / plain)
+        if ratios:
+            print(f"Median of the rounds' ratios: {median(ratios):.2f}")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] and not (sys.argv[1].isdigit() and int(sys.argv[1]) > 1):
-        sys.exit(__doc__)
-    main(int(sys.argv[1]) if sys.argv[1:] else 7)
+    parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
+    parser.add_argument("--sites", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--versus", default="")
+    known, others = parser.parse_known_args()
+    if known.rounds < 2 or known.sites < 1:
+        parser.error("It takes at least one site and two rounds.")
+    main(known.sites, known.rounds, known.versus, others)
