@@ -21,7 +21,7 @@ x-site: &site
     start_period: 3m
 
 services:
-  # Stands in for people: the operator who hands out bundles, and the sites that bring data.
+  # Stands in for people: the sites, which bring keys and data, and the operator who enrols them.
   setup:
     <<: *common
     pull_policy: build
@@ -33,8 +33,10 @@ services:
       - |
         test -e /server/server.toml || fedshift server init --dir /server --address server:9092
         for site in site-a site-b site-c; do
-          bundle=/demo/$$site/site.bundle
-          test -e $$bundle || fedshift server enroll $$site --dir /server --out $$bundle
+          cd /demo/$$site
+          test -e site.bundle || test -e site.key || fedshift client keygen site
+          test -e site.bundle || fedshift server enroll $$site --dir /server \
+            --public-key site.pub --out site.bundle
         done
         python /src/docker/demo_data.py /demo/site-a/data /demo/site-b/data /demo/site-c/data
     network_mode: none
@@ -65,7 +67,7 @@ services:
     command: server run --dir /server --rounds 5
     working_dir: /server
     volumes: ["server:/server"]
-    # Only the server's own loopback reaches the control routes.
+    # The control routes want the server's own loopback, and a secret from its folder.
     network_mode: service:server
     depends_on:
       site-a: {condition: service_healthy}

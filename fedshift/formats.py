@@ -89,7 +89,7 @@ UPGRADES: dict[Format, list[Step]] = {
     Format.STUDY_SETTINGS: [],
     Format.STUDY: [],
     Format.SERVER: [],
-    Format.BUNDLE: [],
+    Format.BUNDLE: [_only_gained_keys],
     Format.JOINED: [],
     Format.JOURNAL: [],
     Format.LEDGER: [],

@@ -13,7 +13,7 @@ from fedshift import protocol
 from fedshift.deployment import signing
 from fedshift.deployment.bundle import PRIVATE, Address, Bundle, damaged
 from fedshift.errors import InputError, Refusal
-from fedshift.support.files import printable, write_atomically
+from fedshift.support.files import write_atomically
 from fedshift_client import identity, worker
 from fedshift_client.supernode import SuperNode
 from fedshift_client.worker import NodeConfig, Worker
@@ -35,7 +35,7 @@ class Connection:
         self._bundle, self._say = bundle, say
         self._address = str(Address.parse(bundle.address))
         try:
-            self._key = signing.read_private(bundle.key.encode())
+            self._key = signing.read_private((bundle.key or "").encode())
             self._node = SuperNode(self._address, bundle.authority, self._key)
         except (ValueError, TypeError, ssl.SSLError):
             raise damaged(path) from None
@@ -44,6 +44,7 @@ class Connection:
         """Stay until interrupted or refused or, if `once`, until one run has ended."""
         connected, key = work / "connected", work / "site.key"
         node_config = {**node_config, identity.KEY: str(key)}
+        self._introduce()
         worker.prepare()
         try:
             write_atomically(key, signing.private_text(self._key), PRIVATE)
@@ -70,6 +71,13 @@ class Connection:
             connected.unlink(missing_ok=True)
             key.unlink(missing_ok=True)
 
+    def _introduce(self) -> None:
+        """Say the fingerprints, for the operator to compare with the coordinator and peers."""
+        own = signing.fingerprint(signing.public_bytes(self._key.public_key()))
+        maker = "" if self._bundle.fingerprint else ", of a key that the coordinator made"
+        self._say(f"This site's fingerprint: {own}{maker}")
+        self._say(f"The server's: {signing.authority_fingerprint(self._bundle.authority)}")
+
     def _take_part(self, node_config: NodeConfig, once: bool) -> None:
         message = None
         while True:
@@ -91,7 +99,6 @@ class Connection:
         message: Message | None = first
         with Worker(run_id, self._node.node_id, node_config) as app:
             while message and message.metadata.run_id == run_id:
-                self._say(f"Working on {printable(message.metadata.message_type)}")
                 self._node.send(app.answer(message))
                 message = self._next(lambda: bool(self._node.runs_fedshift(run_id)))
         return message

@@ -1,13 +1,13 @@
-"""The one file that a coordinator hands to a site: where to connect, whom to trust, and a key."""
+"""The one file that a coordinator hands to a site: where to connect, whom to trust, which key."""
 
 import ipaddress
 import re
 import tomllib
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import tomli_w
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from fedshift.errors import InputError
 from fedshift.formats import Format, upgraded
@@ -15,7 +15,7 @@ from fedshift.support.files import write_atomically
 
 PRIVATE = 0o600
 DEFAULT_PORT = 9092
-LARGEST_BUNDLE = 65_536
+LARGEST_FILE = 65_536
 HOST_LABEL = r"[a-z0-9_][a-z0-9_-]{0,62}"
 ADDRESS = re.compile(
     rf"(?:\[(?P<ipv6>[0-9a-f:]+)\]|(?P<name>{HOST_LABEL}(?:\.{HOST_LABEL})*))(?::(?P<port>\d{{1,5}}))?"
@@ -54,17 +54,26 @@ class Bundle(BaseModel):
     name: str
     address: str
     authority: str  # the only certificate authority that the site trusts, as PEM
-    key: str = Field(repr=False)  # the site's private key, in OpenSSH format
+    key: str | None = Field(None, repr=False)  # a private key that the coordinator made, as OpenSSH
+    fingerprint: str | None = None  # in its place: that of a key which the site made
+
+    @model_validator(mode="after")
+    def _names_a_key(self) -> Self:
+        if self.key is None and self.fingerprint is None:
+            raise ValueError("no key")
+        return self
 
     def write(self, path: Path) -> None:
-        write_atomically(path, tomli_w.dumps(self.model_dump(), multiline_strings=True), PRIVATE)
+        """One that holds its key is still of format 1."""
+        values = self.model_dump(exclude_none=True) | ({"format": 1} if self.key else {})
+        write_atomically(path, tomli_w.dumps(values, multiline_strings=True), PRIVATE)
 
     @classmethod
     def read(cls, path: Path) -> "Bundle":
-        """No message quotes the file, since it holds a private key."""
+        """No message quotes the file, since it may hold a private key."""
         try:
             with path.open("rb") as file:
-                values = tomllib.loads(file.read(LARGEST_BUNDLE).decode("utf-8-sig"))
+                values = tomllib.loads(file.read(LARGEST_FILE).decode("utf-8-sig"))
             return cls.model_validate(upgraded(Format.BUNDLE, {"format": 1} | values, path))
         except OSError as error:
             raise InputError(f"Cannot read the bundle {path}: {error.strerror}.") from None

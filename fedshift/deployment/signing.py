@@ -6,6 +6,7 @@ A public key travels as PEM, the form in which Flower and the server's registry 
 import hashlib
 import re
 
+from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -71,6 +72,12 @@ def fingerprint(public: bytes) -> str:
     """The start of the key's SHA-256, as DER, in groups that can be read out over the phone."""
     der = read_public(public).public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
     return _grouped(hashlib.sha256(der).hexdigest()[:FINGERPRINT_DIGITS])
+
+
+def authority_fingerprint(certificate: str) -> str:
+    """What a site and the coordinator compare, to know that a bundle is the one that was sent."""
+    key = x509.load_pem_x509_certificate(certificate.encode()).public_key()
+    return fingerprint(key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
 
 
 def parse_fingerprint(text: str) -> str:

@@ -73,11 +73,29 @@ def init(path: Path, address: str) -> None:
 @click.argument("name")
 @folder_option
 @click.option("--out", type=click.Path(path_type=Path), help="The bundle.  [default: NAME.bundle]")
-def enroll(name: str, path: Path, out: Path | None) -> None:
+@click.option(
+    "--public-key",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="What the site's `fedshift client keygen` wrote. Without it, its key is made here.",
+)
+def enroll(name: str, path: Path, out: Path | None, public_key: Path | None) -> None:
     """Admit a site, and write the bundle to hand to it."""
     bundle = out or Path(f"{file_stem(name)}.bundle")
-    ServerFolder(path).enroll(name, bundle)
-    click.echo(f"Enrolled {name}. Hand over {bundle} privately: it holds the site's key.")
+    fingerprint = ServerFolder(path).enroll(name, bundle, public_key)
+    if public_key:
+        click.echo(f"Enrolled {name}. Send it {bundle}, which holds no secret.")
+    else:
+        click.echo(f"Enrolled {name}. Hand over {bundle} privately: it holds the site's key.")
+    click.echo(f"Its fingerprint: {fingerprint}")
+
+
+@server.command()
+@folder_option
+def renew(path: Path) -> None:
+    """Replace the server's key and certificate now. Bundles go on working."""
+    folder = ServerFolder(path)
+    click.echo(f"The new certificate is valid until {folder.renew():%Y-%m-%d}.")
 
 
 @server.command()

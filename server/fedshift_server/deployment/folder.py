@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from datetime import datetime
 from pathlib import Path
 
 import tomli_w
 from pydantic import BaseModel
 
 from fedshift.deployment import signing
-from fedshift.deployment.bundle import Address, Bundle
+from fedshift.deployment.bundle import LARGEST_FILE, Address, Bundle
 from fedshift.deployment.processes import exclusive, is_held
 from fedshift.errors import InputError, RunError
 from fedshift.formats import Format, upgraded
@@ -78,27 +79,50 @@ class ServerFolder:
             raise InputError(f"{self._registry_file} is missing. Restore it from a backup.")
         return read_record(self._registry_file, Registry, Format.SERVER)
 
-    def enroll(self, name: str, bundle: Path) -> None:
-        """Write the site's bundle. Only the public half of its key stays here."""
+    def enroll(self, name: str, bundle: Path, public_key: Path | None = None) -> str:
+        """Write the site's bundle, with a new key unless it made one. Returns the fingerprint."""
         if not (0 < len(name) <= LONGEST_NAME and name.isprintable() and name == name.strip()):
             raise InputError(
                 f"A site's name has 1 to {LONGEST_NAME} printable characters, with no space at "
                 "either end."
             )
+        if public_key:
+            key, public = None, _read_public_key(public_key)
+        else:
+            private = signing.new_key()
+            key, public = signing.private_text(private), signing.public_bytes(private.public_key())
+        fingerprint = signing.fingerprint(public)
         with self._editing() as registry:
-            for other in registry.sites:
+            for other, others_key in registry.sites.items():
                 if other.casefold() == name.casefold():
                     raise InputError(f"{other} is enrolled. To replace its key, revoke it first.")
+                if others_key == public.decode():
+                    raise InputError(
+                        f"{public_key} is the key of {other}. Each site needs its own."
+                    )
             if len(registry.sites) >= MOST_SITES:
                 raise InputError(f"A server takes at most {MOST_SITES} sites. Revoke one first.")
             if bundle.exists():
                 raise InputError(f"{bundle} exists. Delete it, or choose another --out.")
-            private = signing.new_key()
-            key = signing.private_text(private)
-            registry.sites[name] = signing.public_bytes(private.public_key()).decode()
-            authority = (self.tls / keys.AUTHORITY).read_text()
-            Bundle(name=name, address=str(self.address), authority=authority, key=key).write(bundle)
+            registry.sites[name] = public.decode()
+            Bundle(
+                name=name,
+                address=str(self.address),
+                authority=self.authority(),
+                key=key,
+                fingerprint=None if key else fingerprint,
+            ).write(bundle)
         self.live(lambda live: name in live.nodes.values())
+        return fingerprint
+
+    def authority(self) -> str:
+        return (self.tls / keys.AUTHORITY).read_text()
+
+    def renew(self) -> datetime:
+        """Returns the new certificate's end. A running server takes it up by itself."""
+        with self._alone():
+            keys.renew(self.tls, self.address)
+        return keys.expiry(self.tls)
 
     def revoke(self, name: str) -> None:
         with self._editing() as registry:
@@ -123,10 +147,30 @@ class ServerFolder:
                 raise RunError("The server does not respond. Restart `fedshift server start`.")
         return None
 
+    def _alone(self) -> AbstractContextManager[None]:
+        busy = f"Another command is changing {self.path}. Try again."
+        return exclusive(self.work / "registry.lock", busy, PATIENCE_SECONDS)
+
     @contextmanager
     def _editing(self) -> Iterator[Registry]:
-        busy = f"Another command is changing {self.path}. Try again."
-        with exclusive(self.work / "registry.lock", busy, PATIENCE_SECONDS):
+        with self._alone():
             registry = self.registry()
             yield registry
             write_atomically(self._registry_file, registry.model_dump_json(indent=2) + "\n")
+
+
+def _read_public_key(path: Path) -> bytes:
+    """In the one spelling that Flower knows a key by."""
+    try:
+        with path.open("rb") as file:
+            text = file.read(LARGEST_FILE)
+        return signing.public_bytes(signing.read_public(text))
+    except OSError as error:
+        raise InputError(f"Cannot read the public key {path}: {error.strerror}.") from None
+    except ValueError:
+        what = "is damaged, or is not a site's public key."
+        if b"PRIVATE KEY" in text:
+            what = "is a private key. If it has left its site, that site should make a new one."
+        raise InputError(
+            f"{path} {what} Ask for the .pub file that `fedshift client keygen` writes."
+        ) from None

@@ -23,7 +23,7 @@ def serve(folder: ServerFolder, say: Callable[[str], None]) -> None:
         stack.callback(folder.live_file.unlink, missing_ok=True)
         port = free_port()
         nginx = gateway.prepare(folder.work, folder.address, port)
-        keys.renew(folder.tls, folder.address)  # the address may have been edited
+        folder.renew()  # the address may have been edited
         keys.prepare_link(folder.tls)
         link = Link(folder.tls, port)
 
@@ -51,7 +51,7 @@ def serve(folder: ServerFolder, say: Callable[[str], None]) -> None:
             roster.admit()
             roster.announce()
             if keys.is_due(folder.tls):
-                keys.renew(folder.tls, folder.address)
+                folder.renew()
                 say("Renewed the server's certificate.")
             if loaded != (loaded := _read_by_nginx(folder)):
                 children["nginx"].send_signal(signal.SIGHUP)  # requests under way go on

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedshift.deployment import signing
 from fedshift.deployment.processes import is_held
 from fedshift.runs.folder import RunFolder
+from fedshift_server.deployment import keys
 from fedshift_server.deployment.folder import ServerFolder
 
 
@@ -16,9 +18,13 @@ def status_lines(folder: ServerFolder) -> Iterator[str]:
 
         online = Link(folder.tls, live.port).online(live.nodes)
     yield f"Server at {folder.address}: {'running' if live else 'stopped'}"
+    yield f"Fingerprint: {signing.authority_fingerprint(folder.authority())}"
+    yield f"Certificate: valid until {keys.expiry(folder.tls):%Y-%m-%d}, and renewed by the server"
     yield f"\nSites: {len(registry.sites)} enrolled, {len(online)} online"
-    for name in sorted(registry.sites):
-        yield f"  {'online' if name in online else 'offline':<12}{name}"
+    width = max(map(len, registry.sites), default=0)
+    for name, key in sorted(registry.sites.items()):
+        state = "online" if name in online else "offline"
+        yield f"  {state:<12}{name:<{width}}  {signing.fingerprint(key.encode())}"
     yield f"\nRuns: {len(registry.runs)}"
     for path in registry.runs:
         run = RunFolder(Path(path))
