@@ -20,6 +20,7 @@ from deployment import ROOT, wait_for
 from fedshift.__main__ import main
 from fedshift.deployment import processes
 from fedshift.deployment.bundle import Address, Bundle
+from fedshift.deployment.signing import authority_fingerprint
 from fedshift.errors import InputError
 from fedshift_server.deployment import gateway
 from fedshift_server.deployment.folder import ServerFolder
@@ -84,6 +85,50 @@ def test_the_server_keeps_only_the_public_half_of_a_key(fedshift):
     assert {path.name for path in secret} == {"north.bundle", "authority.key", "server.key"}
     assert {path.stat().st_mode & 0o777 for path in secret} == {0o600}
     assert "PRIVATE" not in repr(bundle)
+
+
+def test_a_site_enrols_with_a_key_that_never_leaves_it(fedshift):
+    fingerprint = fedshift("client", "keygen", "south").split()[-1]
+    mailed = Path("south.pub").read_text()
+    Path("south.pub").write_text(mailed, encoding="utf-8-sig", newline="\r\n")
+    assert fingerprint in fedshift("server", "enroll", "south", "--public-key", "south.pub")
+    assert f"south  {fingerprint}" in fedshift("server", "status")
+    assert ServerFolder(Path("fedshift-server")).registry().sites["south"] == mailed
+    assert "PRIVATE" not in Path("south.bundle").read_text()
+    assert Path("south.key").stat().st_mode & 0o777 == 0o600
+
+    fedshift("client", "keygen", "other")
+    for command, cause in {
+        "client keygen south": "south.key exists",
+        "server enroll twin --public-key south.pub": "the key of south",
+        "server enroll east --public-key other.key": "is a private key",
+        "server enroll east --public-key south.bundle": "not a site's public key",
+        "server enroll east --public-key absent.pub": "Cannot read the public key",
+        "client start south.bundle --data absent": "absent",  # so the key was found
+        "client start south.bundle --data . --key other.key": f"is for the key {fingerprint}",
+        "client start south.bundle --data . --key south.pub": "not the .key file",
+        "client start south.bundle --data . --key absent.key": "Name it with --key",
+        "client start north.bundle --data . --key south.key": "that the coordinator made",
+    }.items():
+        assert cause in fedshift(*command.split(), status=2)
+
+
+def test_renewing_replaces_the_servers_key_and_keeps_its_fingerprint(fedshift):
+    key, status = Path("fedshift-server/tls/server.key"), fedshift("server", "status")
+    before = key.read_bytes()
+    assert "valid until" in fedshift("server", "renew")
+    assert key.read_bytes() != before
+    assert authority_fingerprint(Bundle.read(Path("north.bundle")).authority) in status
+    assert fedshift("server", "status").splitlines()[1] == status.splitlines()[1]
+
+
+@pytest.mark.parametrize("side", ["server", "client"])
+def test_a_systemd_unit_gives_flags_that_its_command_takes(side):
+    unit = (ROOT / side / f"fedshift-{side}.service").read_text().replace("\\\n", "")
+    (line,) = (line for line in unit.splitlines() if line.startswith("ExecStart="))
+    _, group, name, *flags = line.split()
+    command = main.get_command(None, group).commands[name]
+    assert str(command.make_context(name, flags).params["path"]).startswith("/var/lib/")
 
 
 def test_a_revoked_name_can_be_enrolled_with_a_new_key(fedshift):

@@ -13,6 +13,7 @@ from fedshift.deployment.processes import confine_flower, exclusive, interrupt_o
 from fedshift.settings import Settings, validated
 from fedshift.support.files import file_stem, printable
 from fedshift_client.options import data_options, take_terms, terms_options
+from fedshift_client.own_key import keygen, with_key
 
 
 @click.group()
@@ -20,8 +21,17 @@ def client() -> None:
     """Take part in a federation as a site."""
 
 
+client.add_command(keygen)
+
+
 @client.command()
 @click.argument("bundle_path", metavar="BUNDLE", type=click.Path(path_type=Path))
+@click.option(
+    "--key",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The key from `fedshift client keygen`.  [default: BUNDLE's name, with .key]",
+)
 @data_options
 @click.option(
     "--dir",
@@ -42,6 +52,7 @@ def client() -> None:
 @terms_options
 def start(
     bundle_path: Path,
+    key: Path | None,
     data: Path,
     label: str | None,
     id_column: str | None,
@@ -55,9 +66,7 @@ def start(
     """Check the data, join with BUNDLE, and take part in every run until Ctrl-C."""
     interrupt_on_signals()
     with suppress(KeyboardInterrupt):
-        bundle = Bundle.read(bundle_path)
-        if bundle_path.stat().st_mode & 0o077:
-            click.echo(f"Warning: others can read the key. Run chmod 600 {bundle_path}", err=True)
+        bundle = with_key(Bundle.read(bundle_path), bundle_path, key)
         folder = (path or Path(f"fedshift-{file_stem(bundle.name)}")).absolute()
         work = folder / ".work"
         confine_flower(work / "flower")
@@ -87,6 +96,7 @@ def start(
 
 @client.command()
 @click.argument("bundle_path", metavar="[BUNDLE]", required=False, expose_value=False)
+@click.option("--key", hidden=True, expose_value=False)
 @data_options
 @terms_options
 def check(
