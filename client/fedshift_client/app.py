@@ -21,6 +21,7 @@ from fedshift.protocol import Introduction, Plan
 from fedshift.runs.store import FolderStore
 from fedshift.settings import Settings
 from fedshift.support.plugins import AT_SITES
+from fedshift_client import private
 from fedshift_client.files import stamp
 from fedshift_client.inspection import telling
 from fedshift_client.node import Node
@@ -54,7 +55,7 @@ OWN_PATHS = Settings(dataset=AT_SITES).model_dump(include={"dataset", "data_dir"
 def build_app(locate: Locate) -> ClientApp:
     """A ClientApp for nodes that `locate` finds."""
     client_app = ClientApp()
-    for message_type in (*HANDLERS, *secure_protocol.STEPS):
+    for message_type in (*HANDLERS, protocol.SURVEY, *secure_protocol.STEPS):
         category, _, action = message_type.partition(".")
         getattr(client_app, category)(action or "default")(partial(_answer, locate))
     return client_app
@@ -97,7 +98,8 @@ def _real_node(node_config: Pairs, files: int, plan_text: str) -> Node:
     store = FolderStore(run_folder(Path(str(config["folder"])), plan.run))
     device, threads = str(config.get("device", "auto")), int(config.get("threads", 1))
     own = {**read_as, **OWN_PATHS, "device": device, "threads": threads}
-    return Node(site, plan, store, own_settings=own)
+    home, cap = Path(str(config["folder"])), Terms.of(config).max_epsilon
+    return Node(site, plan, store, own_settings=own, home=home, max_epsilon=cap)
 
 
 @lru_cache(maxsize=1)
@@ -136,7 +138,8 @@ def _reply(locate: Locate, message: Message, context: Context) -> Message:
             outbox = Outbox.of(node, context.node_config)
             if kind in secure_protocol.STEPS:
                 return Message(outbox.step(kind, asked), reply_to=message)
-            reply = pkgutil.resolve_name(HANDLERS[kind])(node, asked)
+            handler = private.handler_for(node, kind) if node.private else HANDLERS[kind]
+            reply = pkgutil.resolve_name(handler)(node, asked)
             return Message(outbox.outgoing(kind, asked, reply), reply_to=message)
     except Exception as error:
         if (told := explained(error)) is None:

@@ -13,7 +13,7 @@ ROUNDS, LOCAL_STEPS = 20, 10
 # How far the weights may travel, in steps of full length: for each unit of signal, over the inputs.
 PATH = 28.0
 AMPLE_SIGNAL = 20_000  # beyond it, noise is not what limits the rate
-LONGEST_DEEP_PATH = 500.0
+LONGEST_DEEP_PATH, LONGEST_STEP = 500.0, 25.0
 
 # Each site calibrates at home, and the noise is set for a site that trains in every round.
 FIXED = {"holdout": 0.0, "calibration": "none", "zeta": 0.0}
@@ -33,7 +33,9 @@ def private_defaults(
     path = PATH / inputs / (1 / signal(settings, nodes, rows) + 1 / AMPLE_SIGNAL)
     if model not in ("edges", "linear"):
         path = min(path, LONGEST_DEEP_PATH)
-    rate = path / clip / rounds / (1 if settings.one_gradient else steps)
+    rate = min(path / rounds / (1 if settings.one_gradient else steps), LONGEST_STEP) / clip
+    if pull := find_method(settings.method)(settings).proximal() + (settings.weight_decay or 0):
+        rate = min(rate, 1 / pull)  # or a step would overshoot what it is pulled to
     return {
         "model": model,
         "augment": "none",
