@@ -75,6 +75,7 @@ def test_a_foreign_bundle_is_refused_and_never_unpacked(federation):
         asked = [Message(RecordDict(), node, protocol.JOIN) for node in grid.get_node_ids()]
         replies = Talk(grid, timeout=PATIENCE).exchange(asked)
     assert ["only the fedshift that it installed" in r.error.reason for r in replies] == [True] * 3
+    assert "only the fedshift" in (federation.folder / "fedshift-north/sent.log").read_text()
     assert not marker.exists()
     assert not list(federation.folder.rglob("*.py"))
 
@@ -156,7 +157,7 @@ def test_a_site_whose_clock_is_ahead_is_told_so(federation, monkeypatch):
 
 
 def test_strangers_are_slowed_and_sites_are_not(federation):
-    wait_for(lambda: answer(federation, "/v1/fleet/get-run") == 429)
+    assert any(answer(federation, "/v1/fleet/get-run") == 429 for _ in range(500))
     for key in federation.server_folder.registry().sites.values():  # west came after the start
         named = {"flwr-public-key": b64encode(key.encode()).decode()}
         assert {answer(federation, "/v1/fleet/get-run", headers=named) for _ in range(25)} == {401}

@@ -9,7 +9,6 @@ from pathlib import Path
 import httpx
 from flwr.app import Message
 
-from fedshift import protocol
 from fedshift.deployment import signing
 from fedshift.deployment.bundle import PRIVATE, Address, Bundle, damaged
 from fedshift.errors import InputError, Refusal
@@ -90,7 +89,7 @@ class Connection:
                 continue
             if ours is not None:
                 self._say("Refused a run whose app is not this fedshift.")
-                self._node.send(Message(protocol.to_error(Refusal(FOREIGN)), reply_to=message))
+                self._node.send(worker.decline(message, Refusal(FOREIGN), node_config))
             message = None
 
     def _answer_run(self, first: Message, node_config: NodeConfig) -> Message | None:

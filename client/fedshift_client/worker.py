@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Self
 
 from flwr.app import Context, Message, RecordDict
@@ -19,10 +20,13 @@ from flwr.app import Context, Message, RecordDict
 from fedshift import protocol
 from fedshift.deployment import wire
 from fedshift.errors import RunError
+from fedshift.support.versions import CURE
 from fedshift_client.app import HANDLERS, app
+from fedshift_client.sent_log import log_sent
 
 NodeConfig = Mapping[str, str | int]
 DIED = "Its process died, perhaps for lack of memory."
+UNKNOWN = f"It does not know this request. {CURE}"
 
 
 def prepare() -> None:
@@ -38,6 +42,13 @@ def prepare() -> None:
         forkserver.ensure_running()
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def decline(message: Message, error: RunError, node_config: NodeConfig) -> Message:
+    """The reply to a message that the app does not answer. It is logged like any other."""
+    reply = Message(protocol.to_error(error), reply_to=message)
+    log_sent(Path(str(node_config["folder"])), message, reply)
+    return reply
 
 
 class Worker:
@@ -59,7 +70,7 @@ class Worker:
             return wire.from_bytes(self._pipe.recv_bytes())
         except (EOFError, OSError):
             self._stop()
-            return Message(protocol.to_error(RunError(DIED)), reply_to=message)
+            return decline(message, RunError(DIED), self._arguments[2])
 
     def _start(self) -> None:
         forking = multiprocessing.get_context("forkserver")
@@ -87,8 +98,7 @@ def _serve(pipe: Connection, run_id: int, node_id: int, node_config: NodeConfig)
             try:
                 reply = app(message, context)
             except ValueError:  # Flower's word for a type that has no handler
-                unknown = RunError("Its fedshift does not know this request. Install one version.")
-                reply = Message(protocol.to_error(unknown), reply_to=message)
+                reply = decline(message, RunError(UNKNOWN), node_config)
             pipe.send_bytes(wire.to_bytes(reply))
 
 

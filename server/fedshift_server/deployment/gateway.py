@@ -62,7 +62,7 @@ http {{
     upstream superlink {{
         server {loopback}:{link_port};
         keepalive 32;
-        keepalive_timeout 3s;  # the SuperLink hangs up after 5
+        keepalive_timeout 30s;  # the SuperLink hangs up after 60
     }}
 
     server {{

@@ -125,6 +125,7 @@ def main() -> None:
         port=flags.port,
         ssl_keyfile=flags.ssl_keyfile,
         ssl_certfile=flags.ssl_certfile,
+        timeout_keep_alive=60,  # its clients hang up first, so no request meets a closing socket
         log_config=get_uvicorn_log_config(console_handler.level),
     )
     Server(config).run()
