@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALLED = .venv/.installed
 
-.PHONY: install run test drills lint
+.PHONY: install run test drills lint gpu-check
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ test: $(INSTALLED)
 
 drills: $(INSTALLED)
 	$(BIN)/pytest -m drill
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python simulations/benchmarks/gpu_check.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

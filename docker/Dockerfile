@@ -17,6 +17,11 @@ ENV VIRTUAL_ENV=/opt/venv UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 SSL_CERT_FILE=/etc
 RUN pip install uv && uv pip install ${TORCH} \
     && pip list --format freeze | grep '^torch==' > /opt/torch.txt
 
+# CUDA builds bring Triton, which compiles a small C module when it first runs a kernel.
+RUN if pip show --quiet triton 2>/dev/null; then apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
+    && rm -rf /var/lib/apt/lists/*; fi
+
 # Dependencies get their own layer, and may not replace the PyTorch chosen above.
 COPY pyproject.toml /src/
 RUN python -c "import tomllib; \
