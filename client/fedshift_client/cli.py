@@ -10,10 +10,14 @@ from fedshift.data.sites import Site
 from fedshift.data.tables.options import Reading
 from fedshift.deployment.bundle import Bundle
 from fedshift.deployment.processes import confine_flower, exclusive, interrupt_on_signals
+from fedshift.errors import RunError
+from fedshift.runs.folder import RunFolder
 from fedshift.settings import Settings, validated
 from fedshift.support.files import file_stem, printable
+from fedshift.support.stamps import stamped
 from fedshift_client.options import data_options, take_terms, terms_options
 from fedshift_client.own_key import keygen, with_key
+from fedshift_client.site_folder import WORK, run_folder
 
 
 @click.group()
@@ -37,7 +41,7 @@ client.add_command(keygen)
     "--dir",
     "path",
     type=click.Path(path_type=Path),
-    help="The site's folder, for state, predictions and models.  [default: fedshift-NAME]",
+    help="The site's folder, for state, answers and models.  [default: fedshift-NAME]",
 )
 @click.option(
     "--device",
@@ -48,6 +52,11 @@ client.add_command(keygen)
 )
 @click.option(
     "--threads", type=click.IntRange(1, 1024), default=1, show_default=True, help="CPU threads."
+)
+@click.option(
+    "--once",
+    is_flag=True,
+    help="Take part in one run only, and leave when it ends: with status 1 if without an answer.",
 )
 @terms_options
 def start(
@@ -61,25 +70,26 @@ def start(
     path: Path | None,
     device: str,
     threads: int,
+    once: bool,
     **flags: object,
 ) -> None:
     """Check the data, join with BUNDLE, and take part in every run until Ctrl-C."""
     interrupt_on_signals()
     with suppress(KeyboardInterrupt):
         bundle = with_key(Bundle.read(bundle_path), bundle_path, key)
-        folder = (path or Path(f"fedshift-{file_stem(bundle.name)}")).absolute()
-        work = folder / ".work"
+        folder = (path or _usual_folder(bundle)).absolute()
+        work = folder / WORK
         confine_flower(work / "flower")
         from fedshift_client.connection import Connection
 
         terms = take_terms(flags)
-        connection = Connection(bundle_path, bundle, click.echo)
+        connection = Connection(bundle_path, bundle, _say)
         table = {"label": label, "id": id_column, "time": time, "test_from": test_from}
         reading = Reading.of(validated(Settings, given_values(None, flags)))
         _check(data, bundle.name, table, reading, device)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with exclusive(work / "lock", f"Another site is using {folder}. Choose another --dir."):
-            click.echo(f"Each run's predictions and models will be in {folder}")
+            _say(f"Each run's predictions, prevalence, report and model will be in {folder}")
             node_config: dict[str, str | int] = {
                 "name": bundle.name,
                 "data": str(data.absolute()),
@@ -90,8 +100,31 @@ def start(
                 "threads": threads,
                 **terms.node_config(),
             }
-            connection.keep(work, node_config)
-    click.echo("This site has left the federation.")
+            connection.keep(work, node_config, once)
+        if not (connection.run and RunFolder(run_folder(folder, connection.run)).finished):
+            raise RunError(
+                "The run ended with no answer for this site, which has left the federation. If it "
+                "is resumed, or ended while this site was away, start again."
+            )
+    _say("This site has left the federation.")
+
+
+@client.command()
+@click.argument("bundle_path", metavar="[BUNDLE]", required=False, type=click.Path(path_type=Path))
+@click.option(
+    "--dir",
+    "path",
+    type=click.Path(path_type=Path),
+    help="The site's folder.  [default: BUNDLE's, or the only one here]",
+)
+def status(bundle_path: Path | None, path: Path | None) -> None:
+    """Show whether the site is connected, its runs, and its latest answer."""
+    from fedshift_client.status import only_site_folder, status_lines
+
+    folder = path or (
+        _usual_folder(Bundle.read(bundle_path)) if bundle_path else only_site_folder()
+    )
+    click.echo("\n".join(status_lines(folder)))
 
 
 @client.command()
@@ -115,6 +148,14 @@ def check(
     reading = Reading.of(validated(Settings, given_values(None, flags)))
     for line in preview(_check(data, data.resolve().name, table, reading, "cpu"), terms):
         click.echo(printable(line))
+
+
+def _say(text: str) -> None:
+    click.echo(stamped(text))
+
+
+def _usual_folder(bundle: Bundle) -> Path:
+    return Path(f"fedshift-{file_stem(bundle.name)}")
 
 
 def _check(

@@ -15,6 +15,7 @@ from fedshift.errors import InputError, Refusal
 from fedshift.support.files import write_atomically
 from fedshift_client import identity, worker
 from fedshift_client.supernode import SuperNode
+from fedshift_client.visits import run_of
 from fedshift_client.worker import NodeConfig, Worker
 
 RETRY_SECONDS = 3
@@ -33,6 +34,7 @@ class Connection:
     def __init__(self, path: Path, bundle: Bundle, say: Callable[[str], None]) -> None:
         self._bundle, self._say = bundle, say
         self._address = str(Address.parse(bundle.address))
+        self.run: str | None = None  # the name of the last one that it answered
         try:
             self._key = signing.read_private((bundle.key or "").encode())
             self._node = SuperNode(self._address, bundle.authority, self._key)
@@ -83,6 +85,10 @@ class Connection:
             message = message or self._next(lambda: True)
             assert message
             if ours := self._node.runs_fedshift(message.metadata.run_id):
+                run = run_of(message)
+                if once and self.run not in (None, run):  # its own ended while it was cut off
+                    return
+                self.run = run
                 message = self._answer_run(message, node_config)
                 if once:
                     return

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedshift.aggregation.ledger import Ledger
 from fedshift.deployment.processes import is_held
 from fedshift.errors import InputError
 from fedshift.runs.folder import EVENTS, JOINED, MODEL_CARD, RunFolder
@@ -26,6 +27,8 @@ def status_lines(folder: Path) -> Iterator[str]:
     running = is_held(work / "lock")
     link = "connected" if (work / "connected").exists() else "waiting for the server"
     yield f"Site in {folder}: {f'running, {link}' if running else 'stopped'}"
+    if (ledger := Ledger.read(folder)).runs:
+        yield f"Spent by runs with --epsilon: ε = {ledger.spent:.3g}, δ = {ledger.delta:.3g}"
     runs = sorted(filter(_is_run, folder.iterdir()), key=_last_active)
     yield f"\nRuns: {len(runs)}"
     for run in map(RunFolder, runs):

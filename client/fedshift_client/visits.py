@@ -30,15 +30,21 @@ DOINGS = {
 }
 
 
+def run_of(message: Message) -> str | None:
+    """The run's name, which a resumed run keeps, unlike Flower's id for it."""
+    try:
+        return str(json.loads(protocol.config_of(message.content)["plan"])["run"])
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
 @contextmanager
 def visit(site_folder: Path, message: Message) -> Iterator[str]:
     """Yields the plan. Any error leaves the block in the form that the coordinator may see."""
-    try:  # as plain JSON, since another version's may not validate
-        config = protocol.config_of(message.content)
-        plan = json.loads(config["plan"])
-        run = str(plan["run"])
-    except (KeyError, TypeError, ValueError):
-        raise RunError(f"It cannot read this request. {CURE}") from None
+    if (run := run_of(message)) is None:
+        raise RunError(f"It cannot read this request. {CURE}")
+    config = protocol.config_of(message.content)
+    plan = json.loads(config["plan"])  # as plain JSON, since another version's may not validate
     journal, kind = Journal(run_folder(site_folder, run), run), message.metadata.message_type
     try:
         check_version(plan.get("version"))

@@ -14,6 +14,7 @@ from fedshift.runs.folder import RunFolder, fresh_path
 from fedshift.settings import Settings, dashed, overridden, validated
 from fedshift.support.files import file_stem
 from fedshift.support.plugins import AT_SITES
+from fedshift.support.stamps import stamped
 from fedshift_server.deployment.folder import MOST_SITES, ServerFolder
 
 # Real sites bring their own data and choose their own hardware.
@@ -116,8 +117,8 @@ def start(path: Path) -> None:
         folder = _with_flower(path)
         from fedshift_server.deployment.serve import serve
 
-        serve(folder, click.echo)
-    click.echo("The server has stopped.")
+        serve(folder, lambda text: click.echo(stamped(text)))
+    click.echo(stamped("The server has stopped."))
 
 
 @server.command()
@@ -164,6 +165,22 @@ def run(
         with console.watch() as listener:
             conduct(folder, link, result, listener)
     console.show_result(result)
+
+
+@server.command()
+@click.argument("run_path", metavar="RUN", type=click.Path(path_type=Path))
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@folder_option
+def deliver(run_path: Path, names: tuple[str, ...], path: Path) -> None:
+    """Hand a finished run's model to sites, which then work out their own answers.
+
+    The server does this by itself for a site that missed the end of its last run.
+    """
+    interrupt_on_signals()
+    folder = _with_flower(path)
+    from fedshift_server.deployment.run import hand_over
+
+    hand_over(folder, RunFolder(run_path), names, click.echo)
 
 
 @server.command()

@@ -1,7 +1,7 @@
 """The server's folder. It alone says who is enrolled: the SuperLink keeps nothing on disk."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -31,6 +31,7 @@ class Registry(BaseModel):
     format: int = Format.SERVER.version
     sites: dict[str, str] = {}  # each site's public key
     runs: list[str] = []  # run folders, the latest last
+    owed: dict[str, str] = {}  # by site, the last run whose end it missed
 
 
 class Live(BaseModel):
@@ -56,6 +57,7 @@ class ServerFolder:
         self.live_file = self.work / "enrolled.json"
         self.server_lock = self.work / "server.lock"
         self.run_lock = self.work / "run.lock"
+        self.delivery_lock = self.work / "delivery.lock"
         self.server_log = self.path / "server.log"
         self._registry_file = self.path / "registry.json"
 
@@ -129,11 +131,25 @@ class ServerFolder:
             if registry.sites.pop(name, None) is None:
                 hint = suggestion(name, registry.sites) or " `fedshift server status` lists them."
                 raise InputError(f"No site called {name} is enrolled.{hint}")
+            registry.owed.pop(name, None)
         self.live(lambda live: name not in live.nodes.values())
 
     def note_run(self, run: Path) -> None:
         with self._editing() as registry:
             registry.runs = [*(path for path in registry.runs if path != str(run)), str(run)]
+
+    def note_end(self, run: Path, answered: Iterable[str], absent: Iterable[str]) -> None:
+        """An answer to a later run settles what a site was owed."""
+        with self._editing() as registry:
+            for name in answered:
+                registry.owed.pop(name, None)
+            registry.owed |= {name: str(run) for name in absent if name in registry.sites}
+
+    def note_delivery(self, run: Path, names: Iterable[str]) -> None:
+        with self._editing() as registry:
+            for name in names:
+                if registry.owed.get(name) == str(run):
+                    del registry.owed[name]
 
     def live(self, condition: Callable[[Live], bool] = lambda live: True) -> Live | None:
         """Wait until a running server is ready and meets `condition`. None if it is stopped."""

@@ -3,12 +3,13 @@
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from fedshift.deployment.processes import child, exclusive, free_port
 from fedshift.errors import RunError
 from fedshift.support.files import write_atomically
 from fedshift_server.deployment import gateway, keys
+from fedshift_server.deployment.courier import Courier
 from fedshift_server.deployment.folder import Live, ServerFolder
 from fedshift_server.deployment.link import Link
 
@@ -47,9 +48,10 @@ def serve(folder: ServerFolder, say: Callable[[str], None]) -> None:
             pause()
         say(f"Serving at {folder.address}. Ctrl-C stops the server.")
         loaded = _read_by_nginx(folder)
+        courier = stack.enter_context(closing(Courier(folder)))
         while True:
             roster.admit()
-            roster.announce()
+            courier.step(roster.announce())
             if keys.is_due(folder.tls):
                 folder.renew()
                 say("Renewed the server's certificate.")
@@ -85,8 +87,10 @@ class Roster:
             self._live = Live(port=self._link.port, nodes=nodes)
             write_atomically(self._folder.live_file, self._live.model_dump_json())
 
-    def announce(self) -> None:
+    def announce(self) -> set[str]:
+        """Say who came and went. Returns those that are online."""
         online = self._link.online(self._live.nodes if self._live else {})
         for name in sorted(online ^ self._online):
             self._say(f"{name} is {'online' if name in online else 'offline'}.")
         self._online = online
+        return online

@@ -25,6 +25,8 @@ def status_lines(folder: ServerFolder) -> Iterator[str]:
     for name, key in sorted(registry.sites.items()):
         state = "online" if name in online else "offline"
         yield f"  {state:<12}{name:<{width}}  {signing.fingerprint(key.encode())}"
+        if name in registry.owed:
+            yield f"{'':<14}has yet to get the model of {registry.owed[name]}"
     yield f"\nRuns: {len(registry.runs)}"
     for path in registry.runs:
         run = RunFolder(Path(path))
