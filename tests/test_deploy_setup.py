@@ -1,6 +1,7 @@
 """The server's folder, bundles and child processes: all that needs no running federation."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -159,6 +160,8 @@ def test_a_name_stays_text(fedshift):
         ("server run", "fedshift server start"),
         ("server run --quorum 2", "quorum cannot be 2"),
         ("server run --resume fedshift-server", "not a run folder"),
+        ("server deliver fedshift-server", "not a finished run"),
+        ("client status north.bundle", "No site has been started in fedshift-north"),
         ("client start absent.bundle --data .", "Cannot read the bundle"),
         ("client start fedshift-server/server.toml --data .", "not a bundle"),
         ("client start north.bundle --data absent", "absent"),
@@ -232,6 +235,15 @@ def test_a_child_that_ignores_sigterm_is_killed(monkeypatch, tmp_path):
     with processes.child(["sh", "-c", 'trap "" TERM; touch "$0"; sleep 999', ready]) as process:
         wait_for(ready.exists)
     assert process.wait() == -signal.SIGKILL
+
+
+def test_the_compose_example_gives_flags_that_its_commands_take():
+    services = yaml.safe_load((ROOT / "docker" / "compose.yaml").read_text())["services"]
+    script = services.pop("setup")["command"][0].replace("\\\n", "")
+    lines = [*re.findall(r"fedshift (.*)", script), *(s["command"] for s in services.values())]
+    assert len(lines) == 8
+    for group, name, *flags in map(str.split, lines):
+        main.get_command(None, group).commands[name].make_context(name, flags)
 
 
 def test_in_the_compose_example_a_site_sees_only_its_own_volume():
