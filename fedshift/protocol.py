@@ -38,6 +38,7 @@ JOIN = "query.join"  # → Introduction, and sums until the schema stands
 STATISTICS = "query.statistics"  # → those sums, under --secure
 SURVEY = "query.survey"  # SurveyRequest → noised sums in their place, under --epsilon
 CENSUS = "query.census"  # → sums
+ENCODE = "query.encode"  # EncodingRequest → sums
 RATIO = "query.ratio"  # RuleRequest → sums, and a Ratio
 CALIBRATE = "query.calibrate"  # CalibrationRequest → sums
 ASSESS = "query.assess"  # RuleRequest → sums
@@ -102,6 +103,11 @@ class Request(Body):
     round: int = 0
     early: bool = False  # leave out the rows that the backtest will try
     trained_prior: list[float] = []
+
+
+class EncodingRequest(Body):
+    call: str  # never the same twice
+    seconds: float = Field(gt=0)  # after which to reply, with the rows that are done by then
 
 
 class CalibrationRequest(Request):

@@ -205,6 +205,20 @@ class Settings(BaseModel):
     def _as_table(cls, value: object) -> object:
         return option_table(value)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _text_has_an_encoder(cls, values: Any) -> Any:
+        lacking = isinstance(values, dict) and values.get("text") and not values.get("encoder")
+        return values | {"encoder": TEXT_ENCODER} if lacking else values
+
+    @model_validator(mode="after")
+    def _can_tune(self) -> Self:
+        if self.tune_layers and not self.encoder:
+            raise InputError("--tune-layers trains part of an encoder. Name one with --encoder.")
+        if self.tune_layers and self.epsilon is not None:
+            raise InputError("Under --epsilon only the head is trained. Leave --tune-layers out.")
+        return self
+
     @model_validator(mode="after")
     def _counts_steps_one_way(self) -> Self:
         if self.local_epochs and (self.one_gradient or self.local_steps):

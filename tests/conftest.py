@@ -1,5 +1,6 @@
 import itertools
 import os
+import uuid
 
 import pytest
 
@@ -7,6 +8,12 @@ from fedshift.support.offline import switch_off_telemetry
 
 switch_off_telemetry()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """Empty for each test, and made only if the test uses it."""
+    monkeypatch.setenv("FEDSHIFT_CACHE", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
 
 
 @pytest.fixture

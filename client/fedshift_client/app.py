@@ -28,7 +28,7 @@ from fedshift_client.node import Node
 from fedshift_client.outbox import Outbox
 from fedshift_client.sent_log import log_sent
 from fedshift_client.site_folder import run_folder
-from fedshift_client.terms import Terms
+from fedshift_client.terms import Terms, check_text
 from fedshift_client.visits import check_data, visit
 
 Locate = Callable[[Context, Plan], Node]
@@ -39,6 +39,7 @@ HANDLERS = {
     protocol.JOIN: "fedshift_client.app:join",
     protocol.STATISTICS: "fedshift_client.app:join",
     protocol.CENSUS: "fedshift_client.app:census",
+    protocol.ENCODE: "fedshift_client.encoding:encode_rows",
     protocol.RATIO: "fedshift_client.estimation:ratio",
     protocol.ASSESS: "fedshift_client.estimation:assess",
     protocol.CALIBRATE: "fedshift_client.estimation:calibrate",
@@ -94,7 +95,8 @@ def _is_real_site(context: Context) -> bool:
 def _real_node(node_config: Pairs, files: int, plan_text: str) -> Node:
     """Rows stay loaded and encoded for as long as the files and the plan stay the same."""
     config, plan = dict(node_config), protocol.read_plan(plan_text)
-    site, read_as = _real_site(node_config, files)
+    site, read_as = _real_site(node_config, files, plan.settings.encoder is not None)
+    check_text(read_as["text"], plan.settings.text)
     store = FolderStore(run_folder(Path(str(config["folder"])), plan.run))
     device, threads = str(config.get("device", "auto")), int(config.get("threads", 1))
     own = {**read_as, **OWN_PATHS, "device": device, "threads": threads}
@@ -103,12 +105,13 @@ def _real_node(node_config: Pairs, files: int, plan_text: str) -> Node:
 
 
 @lru_cache(maxsize=1)
-def _real_site(node_config: Pairs, files: int) -> tuple[Site, dict[str, Any]]:
+def _real_site(node_config: Pairs, files: int, streamed: bool) -> tuple[Site, dict[str, Any]]:
     """With the settings that it was read by."""
     config = dict(node_config)
     table = {k: str(config.get(k, "")) or None for k in ("label", "id", "time", "test_from")}
     reading = Reading.model_validate_json(str(config.get("reading", "{}")))
-    site = sources.load_site(Path(config["data"]), str(config["name"]), **table, reading=reading)
+    folder, name = Path(config["data"]), str(config["name"])
+    site = sources.load_site(folder, name, **table, reading=reading, streamed=streamed)
     return site, table | dict(reading)
 
 

@@ -102,7 +102,9 @@ class Node:
         settings = self.settings
         device = choose_device(settings.device, settings.threads)
         shape, frozen = self.schema.shape, self.schema.frozen
-        return working_model(settings.model, shape, self.classes, settings.seed, device, frozen)
+        return working_model(
+            settings.model, shape, self.classes, settings.seed, device, frozen, self.schema.encoder
+        )
 
     def part(self, early: bool = False) -> Part:
         """All labelled rows or, if `early`, all but the latest, where the site can spare them."""
@@ -127,7 +129,7 @@ class Node:
         return self._training_sets[early]
 
     def encoded(self, rows: Rows) -> tuple[Features, Ints]:
-        return encode(rows, self.schema), self.labels(rows)
+        return encode(rows, self.schema, self.settings.device), self.labels(rows)
 
     def labels(self, rows: Rows) -> Ints:
         """Those of test rows serve evaluation and the oracle alone."""
@@ -140,7 +142,7 @@ class Node:
     def test_features(self) -> Features:
         if self._common_test:
             return self._common_test.features
-        return encode(self.site.test, self.schema)
+        return encode(self.site.test, self.schema, self.settings.device)
 
     def test_logits(self) -> Floats:
         """Of the weights that `model` holds now."""

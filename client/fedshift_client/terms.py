@@ -1,6 +1,7 @@
 """What a real site agrees to, whatever the coordinator asks. It checks every message."""
 
 import json
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from fedshift.errors import Refusal
 from fedshift.protocol import Plan, read_plan
 from fedshift.settings import ESTIMATORS
 from fedshift.support import plugins
+from fedshift.support.spelling import key
 
 KEY = "terms"  # of the node config
 
@@ -68,11 +70,22 @@ class Terms(BaseModel):
             )
 
 
+def check_text(offered: str | None, asked: str | None) -> None:
+    """A site alone decides which of its columns an encoder may read."""
+    if asked and key(asked) != key(offered or ""):
+        raise Refusal(
+            f"It has not offered that column's text. Its operator can, by adding --text "
+            f"{shlex.quote(asked)} to `fedshift client start`."
+        )
+    if offered and not asked:
+        raise Refusal(f"It has a column of text. Run with --text {shlex.quote(offered)}.")
+
+
 def _foreign_names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """What the settings name that is no part of fedshift, each with its kind."""
     ours = {"method": methods.BUILT_IN, "estimator": ESTIMATORS, "encoder": ()}
-    for key, name in settings.items():
-        if key in ours and name is not None and str(name).lower() not in ours[key]:
-            yield key, str(name)
-        elif key in (*plugins.OBJECT_SETTINGS, "partition") and ":" in str(name):
-            yield key.replace("_", " "), str(name)
+    for kind, name in settings.items():
+        if kind in ours and name is not None and str(name).lower() not in ours[kind]:
+            yield kind, str(name)
+        elif kind in (*plugins.OBJECT_SETTINGS, "partition") and ":" in str(name):
+            yield kind.replace("_", " "), str(name)

@@ -9,8 +9,11 @@ import click
 from fedshift.errors import InputError
 from fedshift.settings import known_encoding
 from fedshift.support.files import csv_text, write_atomically
+from fedshift.support.spelling import key
 
 if TYPE_CHECKING:
+    from fedshift.data.new_rows import NewRows
+    from fedshift.data.schema import Schema
     from fedshift.runs.groups import Group
 
 
@@ -42,6 +45,7 @@ if TYPE_CHECKING:
     help="Where the model runs.",
 )
 @click.option("--encoding", help="The encoding of FILE, such as cp1250.  [default: the run's]")
+@click.option("--encoder", help="Where the run's encoder is now, if it has moved.")
 @click.option("--overwrite", is_flag=True, help="Replace the files in --out and --plot.")
 def predict(
     run: Path,
@@ -53,6 +57,7 @@ def predict(
     plot: Path | None,
     device: str,
     encoding: str | None,
+    encoder: str | None,
     overwrite: bool,
 ) -> None:
     """Print each class's share of the rows in FILE, with a 95% interval, as CSV.
@@ -80,12 +85,14 @@ def predict(
     from fedshift.runs.groups import date_column, predict_groups, read_card
     from fedshift.runs.predictions import predictions_csv
 
-    card = read_card(run)
+    card = read_card(run, encoder)
     classes, dates = card.data_schema.classes, date_column(card, every, time)
     reading = card.reading
     if encoding:
         reading = reading.model_copy(update={"encoding": known_encoding(encoding)})
     new = read_new_rows(file, card.data_schema, card.id, card.site, dates, card.label, reading)
+    if card.data_schema.encoder:
+        _encode(new, card.data_schema, site, device)
     result = predict_groups(run, card, new, site, every, device)
     for warning in result.warnings:
         click.echo(f"Warning: {warning}", err=True)
@@ -98,6 +105,21 @@ def predict(
         kind = plot.suffix.lower()[1:]
         write_atomically(plot, rendered(prevalence_plot(result.groups, classes), [kind])[kind])
     click.echo(_table(result.groups, classes).replace("\r\n", "\n"), nl=False)
+
+
+def _encode(new: "NewRows", schema: "Schema", site: str | None, device: str) -> None:
+    """Ahead of predicting, to show progress. Of a table with several sites, only `site` is used."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from fedshift.data.schema import embedding_of
+
+    own = [picked for name, picked in (new.sites or {}).items() if key(name) == key(site or "")]
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Encoding", total=1)
+        for share in embedding_of(schema).work([*map(new.rows.subset, own)] or [new.rows], device):
+            progress.update(task, completed=share)
 
 
 def _table(groups: Sequence["Group"], classes: Sequence[str]) -> str:

@@ -18,6 +18,7 @@ from fedshift.data.tables.encoding import (
     mismatches,
     reason_to_leave_out,
 )
+from fedshift.data.windows import NEGATIVE, Windows, agree_on_windows, in_common_units
 from fedshift.errors import InputError
 from fedshift.support.arrays import Sums
 from fedshift.support.spelling import key, listed, natural_order, shown
@@ -117,14 +118,28 @@ def _agree(sites: Disclosures, total: Sums) -> Schema:
     if first.columns:
         columns = _agree_on_columns(sites, total)
         return Schema(classes=classes, shape=(sum(c.width for c in columns),), columns=columns)
-    if (sums := total.get(f"values/{first.shape}")) is not None:
+    sums, windows = total.get(f"values/{first.shape}"), None
+    if "depths" in total:
+        counts, deep = total["depths"], total[f"deep/{first.shape}"]
+        rows = sum(float(count) for name, count in total.items() if name.startswith("class/"))
+        windows = agree_on_windows(counts, deep, has_bytes=rows - counts[:, :NEGATIVE].sum() > 0.5)
+        sums = None if sums is None else in_common_units(sums, deep, windows)
+    elif len(first.shape) == 3:
+        windows = Windows()
+    if sums is not None:
         mean, variance = pooled(sums)
     else:  # as if the values were spread evenly over the range
         ends = [end for site in sites.values() for end in site.value_range]
         mean = np.full(first.shape[0], (min(ends) + max(ends)) / 2)
         variance = np.full(first.shape[0], (max(ends) - min(ends)) ** 2 / 12)
     scale = scale_of(mean, variance)
-    return Schema(classes=classes, shape=first.shape, mean=mean.tolist(), scale=scale.tolist())
+    return Schema(
+        classes=classes,
+        shape=first.shape,
+        mean=mean.tolist(),
+        scale=scale.tolist(),
+        windows=windows,
+    )
 
 
 def _agree_on_classes(sites: Collection[Disclosure], total: Sums) -> tuple[str, ...]:
@@ -171,7 +186,7 @@ def _forms_by_column(sites: Disclosures) -> dict[str, dict[str, ColumnForm]]:
 
 
 def _check_form(told: Disclosure, schema: Schema, site: str, file: str) -> None:
-    if not (told.any_image_shape and len(schema.shape) == 3):
+    if not (told.any_image_shape and len(schema.raw_shape) == 3):
         check_shape(told.shape, schema, site)
     columns = {key(column.name): column for column in told.columns}
     if lacking := [each.name for each in schema.columns if key(each.name) not in columns]:

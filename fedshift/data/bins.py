@@ -8,12 +8,15 @@ from fedshift.support.arrays import Features, Ints
 
 EDGES = np.array([-6, -3, -2, -1.25, -0.6, 0, 0.6, 1.25, 2, 3, 4.5, 7])  # standard deviations
 BLANK = BINS - 1
+ENCODERS_FEATURES = 8  # each sees all of an image, so a few will do
 MOST_ROWS, MOST_COUNTS = 20_000, 250_000
 
 
 def column_count(schema: Schema) -> int:
     """All columns, unless so many classes would make their histograms too large."""
     columns = 2 if len(schema.shape) == 3 else len(schema.columns) or schema.shape[0]
+    if schema.encoder and not schema.columns:
+        columns = min(schema.encoder.width, ENCODERS_FEATURES)
     return min(columns, MOST_COUNTS // (len(schema.classes) * BINS))
 
 

@@ -18,7 +18,8 @@ from fedshift.data.limits import (
     MOST_VALUES_IN_A_ROW,
 )
 from fedshift.data.moments import LARGEST, MOMENT_SUMS, moment_sums, possible
-from fedshift.data.sites import Site
+from fedshift.data.pictures import Pictures, summaries
+from fedshift.data.sites import Rows, Site
 from fedshift.data.tables.columns import FeatureTable
 from fedshift.data.tables.encoding import (
     COLUMN_SUMS,
@@ -28,6 +29,7 @@ from fedshift.data.tables.encoding import (
     fit_forms,
     summarise,
 )
+from fedshift.data.windows import BYTES, COUNTS_SHAPE, FLOATS, NEGATIVE, depth_sums, summary
 from fedshift.support.arrays import Floats, Ints, Sums, Weights
 from fedshift.support.spelling import counts_digest, key
 
@@ -55,7 +57,7 @@ class Disclosure(BaseModel):
     # Of images or vectors. A site too small for moments tells a rough range.
     shape: tuple[Annotated[int, Field(ge=1)], ...] = ()
     value_range: tuple[Value, Value] = (0.0, 0.0)
-    any_image_shape: bool = False  # image files without labels take the other sites' shape
+    any_image_shape: bool = False  # image files take the run's shape, if they have no say in it
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -91,12 +93,15 @@ def describe(site: Site, late: bool = False, telling: Telling = SPARING) -> tupl
             form["columns"] = [ColumnForm(name=c.name) for c in pool.columns.values()]
     else:
         form = {"shape": pool.shape[1:]}
-        if not labelled:
-            form["any_image_shape"] = rows.image_folder is not None
+        if late or not labelled:
+            form["any_image_shape"] = rows.files is not None
+        elif isinstance(pool, Pictures):
+            sums |= _depth_sums(rows)
         elif len(rows) < FEWEST_ROWS_FOR_MOMENTS:
             form["value_range"] = _rough_range(pool[rows.picked])
+            sums |= _depth_sums(rows)
         else:
-            sums["values"] = _channel_sums(pool, rows.picked)
+            sums |= {"values": _channel_sums(pool, rows.picked)} | _depth_sums(rows)
     disclosure = Disclosure(
         classes=tuple(name for name, count in by_class.items() if count or not late),
         digest=counts_digest(by_class),
@@ -117,6 +122,8 @@ def by_name(site: Disclosure, sums: Weights) -> Weights:
         shapes["columns"] = (len(site.columns), COLUMN_SUMS)
     elif "values" in sums:
         shapes["values"] = (MOMENT_SUMS, site.shape[0])
+    if "depths" in sums and len(site.shape) == 3:
+        shapes |= {"depths": COUNTS_SHAPE, "deep": (MOMENT_SUMS, 2, site.shape[0])}
     if {name: array.shape for name, array in sums.items()} != shapes:
         raise ValueError("its sums have the wrong names or shapes")
     sums = {name: np.asarray(array, float) for name, array in sums.items()}
@@ -133,9 +140,34 @@ def by_name(site: Disclosure, sums: Weights) -> Weights:
         valid = (sums["values"][0] == rows).all() and possible(sums["values"])
         # With the shape, so that `agree` gets to name a site whose rows have another.
         named[f"values/{site.shape}"] = sums["values"]
+    if "depths" in sums:
+        depths, deep = sums["depths"], sums["deep"]
+        valid = (
+            valid and depths.min() >= 0 and depths[:, :NEGATIVE].sum() <= rows and possible(deep)
+        )
+        named |= {"depths": depths, f"deep/{site.shape}": deep}
     if not valid:
         raise ValueError("its sums cannot be those of its rows")
     return named
+
+
+def _depth_sums(rows: Rows) -> Sums:
+    """Nothing, unless some images have more than 8 bits."""
+    pool, picked = rows.pool, rows.picked
+    assert not isinstance(pool, FeatureTable)
+    if isinstance(pool, Pictures):
+        facts = pool.facts(picked)
+        depths, parts = np.array([image.depth for image in facts], np.uint8), [summaries(facts)]
+    elif pool.ndim == 4 and pool.shape[1] in (1, 3) and pool.dtype != np.uint8:
+        given, step = rows.pool_depths, max(1, VALUES_AT_A_TIME // pool[0].size)
+        depths = np.full(len(rows), FLOATS, np.uint8) if given is None else given[picked]
+        parts = [summary(pool[picked[at : at + step]]) for at in range(0, len(rows), step)]
+    else:
+        return {}
+    if (depths == BYTES).all():
+        return {}
+    counts, moments = depth_sums(depths, np.concatenate(parts))
+    return {"depths": counts, "deep": moments * (moments[0] >= FEWEST_ROWS_FOR_MOMENTS)}
 
 
 def _rough_range(values: NDArray[Any]) -> tuple[float, float]:

@@ -10,6 +10,7 @@ from functools import cache
 
 import numpy as np
 
+from fedshift.data.pictures import Pictures
 from fedshift.data.sites import Rows, Site
 from fedshift.data.tables.columns import FeatureTable
 
@@ -35,6 +36,9 @@ def fingerprints(sites: Iterable[Site]) -> dict[str, str]:
 
 
 def _contents(rows: Rows) -> Iterator[object]:
+    if isinstance(rows.pool, Pictures):
+        yield b"".join(image.digest for image in rows.pool.facts())
+        return
     if not isinstance(rows.pool, FeatureTable):
         yield rows.pool
         return

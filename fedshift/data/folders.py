@@ -98,10 +98,9 @@ def read_folder(
         return _of_one_shape(read_npz(train, "train", True), read_npz(test, "test", True), folder)
     if form_of(train) == "images":
         assert isinstance(train, Path) and isinstance(test, Path)
-        from fedshift.data.images import read_images
+        from fedshift.data.images import list_images
 
-        rows = read_images(train)
-        return rows, read_images(test, _shape(rows))
+        return list_images(train), list_images(test)
     from fedshift.data.tables.loading import read_train_and_test
 
     return read_train_and_test(train, test, label, id, time, reading)
@@ -132,9 +131,9 @@ def _without_training_rows(
         return read_archive(test, alone=True)
     if form_of(test) == "images":
         assert isinstance(test, Path)
-        from fedshift.data.images import read_images
+        from fedshift.data.images import list_images
 
-        rows = read_images(test)
+        rows = list_images(test)
     else:
         from fedshift.data.tables.loading import read_test_only
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fedshift.data.classes import class_positions
+from fedshift.data.embedding import pictures_of
 from fedshift.data.findings import in_new_rows
 from fedshift.data.folders import form_of
 from fedshift.data.memory import InMemory, Source
@@ -58,19 +59,36 @@ def read_new_rows(
         return _read_table(path, schema, Named(id, site, label, reading), dates)
     if not schema.columns and form == "arrays":
         return NewRows(read_npz(path, "test", alone=True))
-    if len(schema.shape) == 3 and form == "images":
-        from fedshift.data.images import read_images
-
+    images = len(schema.raw_shape) == 3
+    if images and form == "images":
         assert isinstance(path, Path)
-        return NewRows(read_images(path, schema.shape))
+        return _read_images(path, schema)
     if isinstance(path, InMemory):
         wanted = "a DataFrame" if schema.columns else "an array"
         raise InputError(f"This run predicts from {wanted}, which is what it was trained on.")
-    needed = "a folder of images or an .npz file" if len(schema.shape) == 3 else "an .npz file"
+    needed = "a folder of images or an .npz file" if images else "an .npz file"
     raise InputError(
         f"This run cannot predict from {path}. It needs "
         f"{'a CSV or Parquet file' if schema.columns else needed}."
     )
+
+
+def _read_images(path: Path, schema: Schema) -> NewRows:
+    from fedshift.data.images import in_shape, list_images
+
+    rows = list_images(path)
+    if schema.windows is None:
+        return NewRows(rows)
+    if schema.encoder is None:
+        rows = in_shape(rows, schema.shape)
+        depths = set(np.unique(np.asarray(rows.pool_depths)).tolist())
+    else:
+        depths = {image.depth for image in pictures_of(rows.pool).facts()}
+    warning = (
+        f"{path} has images of a depth that no training image had, so their own values set their "
+        "black and white. To be sure of one scale, save them as the training images were."
+    )
+    return NewRows(rows, warnings=[] if all(map(schema.windows.of, depths)) else [warning])
 
 
 def _read_table(path: Source, schema: Schema, names: Named, dates: str | None) -> NewRows:

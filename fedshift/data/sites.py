@@ -1,24 +1,27 @@
 """A site's rows as they were read, before the federation has agreed on an encoding."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedshift.data.pictures import Pictures
 from fedshift.data.tables.columns import FeatureTable
+from fedshift.data.windows import Depths
 from fedshift.support.arrays import Floats, Ints
 from fedshift.support.seeds import generator
 
 UNLABELLED = -1
+
+Pool = NDArray[Any] | FeatureTable | Pictures
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
     """Some rows of a pool. Subsets share the pool, so 2,000 nodes hold one copy of a data set."""
 
-    pool: NDArray[Any] | FeatureTable  # (rows, channels, height, width) or (rows, features)
+    pool: Pool  # an array is (rows, channels, height, width) or (rows, features)
     pool_labels: Ints  # positions in `classes`, or UNLABELLED
     classes: tuple[str, ...]
     picked: Ints
@@ -26,7 +29,8 @@ class Rows:
     id_name: str = "row"
     left_out: int = 0  # rows of the file that lack the label which training needs
     pool_times: Floats | None = None  # seconds since 1970 for dates; plain numbers as they are
-    image_folder: Path | None = None  # where the pool can be read again, in another shape
+    files: Pictures | None = None  # from which the pool can be read, in any shape
+    pool_depths: Depths | None = None  # of those files, once they are read
 
     def __len__(self) -> int:
         return len(self.picked)
@@ -72,9 +76,7 @@ class Rows:
         return self.around(times[1 + misses.round(6).argmin()])
 
 
-def whole(
-    pool: NDArray[Any] | FeatureTable, labels: NDArray[Any], classes: tuple[str, ...]
-) -> Rows:
+def whole(pool: Pool, labels: NDArray[Any], classes: tuple[str, ...]) -> Rows:
     return Rows(pool, labels.astype(np.int64), classes, np.arange(len(labels)))
 
 

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedshift.data.classes import check_classes
 from fedshift.data.datasets import load_named
+from fedshift.data.embedding import for_an_encoder
 from fedshift.data.folders import (
     bare_name,
     entries,
@@ -49,6 +48,10 @@ from fedshift.support.spelling import key, shown
 
 def load_sites(settings: Settings) -> list[Site]:
     """Every site of a simulation, in order of name."""
+    return _with_images(_sites(settings), streamed=settings.encoder is not None)
+
+
+def _sites(settings: Settings) -> list[Site]:
     cut = Cut.of(settings.time, settings.test_from)
     if settings.dataset in DATASETS:
         refuse_time(settings.time, settings.dataset)
@@ -119,8 +122,9 @@ def load_site(
     time: str | None = None,
     test_from: str | None = None,
     reading: Reading = AS_GUESSED,
+    streamed: bool = False,
 ) -> Site:
-    """The site whose rows lie in `folder`."""
+    """The site whose rows lie in `folder`. Images for an encoder are `streamed`."""
     cut = Cut.of(time, test_from)
     _check_cut_applies([folder], folder, test_from)
     try:
@@ -128,7 +132,7 @@ def load_site(
     except NoLabelColumn as error:
         raise InputError(f"{error} A site without labels has only a test file.") from None
     _check_named_columns([site], reading, folder)
-    return replace(site, wants_predictions=True, real=True)
+    return _with_images([replace(site, wants_predictions=True, real=True)], streamed)[0]
 
 
 def _check_named_columns(sites: Sequence[Site], reading: Reading, path: Source) -> None:
@@ -197,7 +201,7 @@ def _sites_of_folder(path: Source, settings: Settings, cut: Cut) -> list[Site]:
         files = [str(find_part(folder, "train") or folder) for folder in folders]
         source = ", ".join(files[:2]) + ", …" * (len(files) > 2)
         _check_classes([site.train for site in sites], source, settings)
-    return [_with_images_like(site, pools[0]) for site in sites] if pools else sites
+    return sites
 
 
 def _site_without_label_column(folder: Source, settings: Settings) -> Site:
@@ -209,13 +213,14 @@ def _site_without_label_column(folder: Source, settings: Settings) -> Site:
     return without_labels(folder.name, read_test_only(table, *columns, Reading.of(settings)))
 
 
-def _with_images_like(site: Site, pool: NDArray[Any] | FeatureTable) -> Site:
-    """Done here, since a worker on another machine could not read the images again."""
-    if len(site.train) or site.test.image_folder is None or isinstance(pool, FeatureTable):
-        return site
-    from fedshift.data.images import in_shape
+def _with_images(sites: list[Site], streamed: bool) -> list[Site]:
+    if streamed:
+        return for_an_encoder(sites)
+    if not any(site.test.files for site in sites):
+        return sites
+    from fedshift.data.images import in_memory
 
-    return replace(site, test=in_shape(site.test, pool.shape[1:]))
+    return in_memory(sites)
 
 
 def _sites_of_table(path: Source, settings: Settings, cut: Cut) -> list[Site]:

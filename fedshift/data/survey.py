@@ -48,7 +48,7 @@ def introduce(site: Site, noise: float, stray_chance: float, random: Randomness)
         classes=names_in(None),
         columns=tuple(ColumnForm(name=c.name, categories=names_in(c.name)) for c in columns),
         shape=() if isinstance(pool, FeatureTable) else pool.shape[1:],
-        any_image_shape=rows.image_folder is not None,
+        any_image_shape=rows.files is not None,
         # The same at every site, since a single row could change the true ones.
         digest="",
         has_test_rows=True,
@@ -135,7 +135,7 @@ def fitted(site: Site, schema: Schema) -> Site:
 
 
 def _fitted(rows: Rows, schema: Schema) -> Rows:
-    if rows.image_folder is not None:
+    if rows.files is not None:
         from fedshift.data.images import in_shape
 
         rows = in_shape(rows, schema.shape)

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedshift.encoders.encoder import Encoder
+from fedshift.encoders.tickets import TICKET
 from fedshift.errors import InputError
 from fedshift.models.builders import MODELS, MaskedDropout, Shape, build_model
 from fedshift.models.frozen import check_same, fingerprint, frozen_names
@@ -202,20 +204,38 @@ def _padded(size: int) -> int:
 
 
 def fresh_model(
-    name: str, shape: Shape, classes: int, seed: int, device: torch.device, freeze: bool = True
+    name: str,
+    shape: Shape,
+    classes: int,
+    seed: int,
+    device: torch.device,
+    freeze: bool = True,
+    encoder: Encoder | None = None,
 ) -> FlatModel:
-    return FlatModel(build_model(name, shape, classes, seed), device, name in MODELS, freeze)
+    """An `encoder` is part of the model only if it is tuned."""
+    if encoder is None or not encoder.tuned:
+        return FlatModel(build_model(name, shape, classes, seed), device, name in MODELS, freeze)
+    from fedshift.encoders.tuning import Tuned
+
+    head = build_model(name, (shape[0] - TICKET,), classes, seed)
+    return FlatModel(Tuned(head, encoder), device, freeze=freeze)
 
 
 @lru_cache(maxsize=1)
 def working_model(
-    name: str, shape: Shape, classes: int, seed: int, device: torch.device, frozen: float | None
+    name: str,
+    shape: Shape,
+    classes: int,
+    seed: int,
+    device: torch.device,
+    frozen: float | None,
+    encoder: Encoder | None = None,
 ) -> FlatModel:
     """One instance serves all of a worker's nodes in turn: load weights before each use.
 
     `frozen` is the fingerprint of the arrays that the run does not send, if there are any.
     """
-    model = fresh_model(name, shape, classes, seed, device, freeze=frozen is not None)
+    model = fresh_model(name, shape, classes, seed, device, frozen is not None, encoder)
     if frozen is not None:
         cure = "They are never sent, so give every machine the same code and pretrained files."
         check_same(fingerprint(model.frozen), frozen, name, cure)

@@ -49,8 +49,15 @@ class _Part:
     positions: Ints
 
 
-def read_card(run: Path) -> ModelCard:
-    return read_record(run / MODEL_CARD, ModelCard, Format.CARD)
+def read_card(run: Path, encoder: str | None = None) -> ModelCard:
+    """`encoder` names another place of the run's own."""
+    card = read_record(run / MODEL_CARD, ModelCard, Format.CARD)
+    if encoder is None:
+        return card
+    if (schema := card.data_schema).encoder is None:
+        raise InputError("This run was trained without an encoder. Leave --encoder out.")
+    schema = schema.model_copy(update={"encoder": schema.encoder.found_at(encoder)})
+    return card.model_copy(update={"data_schema": schema})
 
 
 def date_column(card: ModelCard, every: str | None, time: str | None) -> str | None:
@@ -87,8 +94,8 @@ def predict_groups(
     plain, adapted = np.zeros((2, len(new.rows), len(card.data_schema.classes)))
     groups, cautions = [], list(card.cautions())
     for part in parts:
-        model = TrainedModel.load(run, part.model_of, device)
-        features = encode(new.rows.subset(part.positions), card.data_schema)
+        model = TrainedModel.load(run, part.model_of, device, card)
+        features = encode(new.rows.subset(part.positions), card.data_schema, device)
         logits, codes = model.logits(features), period_of_row[part.positions]
         for code in np.unique(codes):
             own = codes == code

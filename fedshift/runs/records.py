@@ -123,6 +123,7 @@ class Event(BaseModel):
     text: str = ""
     record: RoundRecord | None = None
     rounds: int | None = None
+    share: float | None = None  # of a long stage, that is done
     exit_status: int | None = None
     time: str | None = None  # these two in a deployment
     run: str | None = None

@@ -53,17 +53,25 @@ class TrainedModel:
 
     @classmethod
     def load(
-        cls, folder: RunFolder | Path, site: str | None = None, device: str = "auto"
+        cls,
+        folder: RunFolder | Path,
+        site: str | None = None,
+        device: str = "auto",
+        card: ModelCard | None = None,
     ) -> "TrainedModel":
         path = folder.path if isinstance(folder, RunFolder) else folder
-        card = read_record(path / MODEL_CARD, ModelCard, Format.CARD)
+        card = card or read_record(path / MODEL_CARD, ModelCard, Format.CARD)
         schema = card.data_schema
+        if schema.encoder and not schema.encoder.revision:
+            schema.encoder.folder()  # a folder's files can change, unlike a revision's
         own = _site_arrays(path, site) if site is not None else {}
         if card.needs_site and not own:
             raise InputError("This model keeps some layers at each site. Add --site NAME.")
         place, classes = choose_device(device), len(schema.classes)
         # The file has the frozen arrays too, and those of the run count.
-        model = fresh_model(card.model, schema.shape, classes, card.seed, place, freeze=False)
+        model = fresh_model(
+            card.model, schema.shape, classes, card.seed, place, False, schema.encoder
+        )
         weights, _ = read_arrays(path / MODEL)
         shapes = {name: tuple(tensor.shape) for name, tensor in model.tensors.items()}
         if {name: array.shape for name, array in weights.items()} != shapes:

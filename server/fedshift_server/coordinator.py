@@ -27,6 +27,7 @@ from fedshift.tracking import tracked
 from fedshift_server import checks
 from fedshift_server.admission import Admission, Enrolled
 from fedshift_server.counting import Counting
+from fedshift_server.encoding import encoding, with_encoder, with_same_encoder
 from fedshift_server.estimation import Estimation
 from fedshift_server.federation import Federation, Member
 from fedshift_server.rounds import Rounds
@@ -104,6 +105,8 @@ class Coordinator:
             self.admission.survey = Survey(federation, self.settings, resumed=bool(before))
         self._announce(name)
         schema = self.admission.open(self.settings.round_timeout)
+        schema = (with_same_encoder if before else with_encoder)(schema, self.settings)
+        self.admission.schema = schema
         self._announce(name)
         censuses = before.censuses if before else {}
         kept = censuses if self.settings.secure else None
@@ -119,7 +122,7 @@ class Coordinator:
         self.folder.write_settings(settings)
         self._announce(name)
         self.progress = before or Progress(run=name, data_schema=schema)
-        self.progress.censuses = censuses
+        self.progress.censuses, self.progress.data_schema = censuses, schema
         self.progress.settings, self.progress.data = recorded(settings), self.data
         if saved:
             self.started -= self.progress.seconds
@@ -132,6 +135,10 @@ class Coordinator:
                 checks.check_room(settings, self.rounds, self.folder.path)
             for warning in checks.warnings(self.rounds.method, census, schema.classes):
                 federation.warn(warning)
+        if schema.encoder and settings.epsilon is None:  # the time taken would tell a site's size
+            self._stage(f"Encoding with {schema.encoder}")
+            for share in encoding(federation):
+                self._tell(Event(kind="stage", text=f"Encoding: {share:.0%}", share=share))
         self.estimation = Estimation(federation, self.rounds, self.progress, counting, self._stage)
         self._stage(
             f"{settings.method} with {settings.model} on {nodes} nodes: "

@@ -33,7 +33,7 @@ def start_of(
 
     def built(freeze: bool) -> FlatModel:
         classes, cpu = len(schema.classes), torch.device("cpu")
-        return fresh_model(name, schema.shape, classes, settings.seed, cpu, freeze)
+        return fresh_model(name, schema.shape, classes, settings.seed, cpu, freeze, schema.encoder)
 
     model = built(freeze=not resumed or schema.frozen is not None)
     weights, mark = model.unpack(model.read()), fingerprint(model.frozen)
@@ -54,7 +54,8 @@ def start_of(
 def _after_a_pass(model: FlatModel, schema: Schema) -> float | None:
     model.train()
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        model.module(torch.rand(2, *schema.shape))
+        # Random numbers are no tickets, and a tuned encoder takes zeros for a blank.
+        model.module(torch.rand(2, *schema.shape) * (not (schema.encoder and schema.encoder.tuned)))
     return fingerprint(model.frozen)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,7 @@ class Column:
     numbers: Features | Floats | None = None
     codes: NDArray[np.int16] | None = None  # positions in `words`, or NO_WORD
     words: tuple[str, ...] = ()  # as keys
+    texts: NDArray[Any] | None = None  # the cells themselves, of the column that --text names
 
     @property
     def holds_codes(self) -> bool:

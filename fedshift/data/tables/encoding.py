@@ -155,7 +155,8 @@ def reason_to_leave_out(told: Mapping[str, ColumnForm], total: Floats) -> str | 
     withheld, offered, _, numbers = total[:4]
     if withheld and withheld >= offered:
         kind = next(column.kind for column in told.values() if column.kind in WITHHELD)
-        return f"it seems to hold {kind} (--categorical or --numeric overrules that)"
+        use = "--text has a pretrained encoder read it; " * (kind == "free text")
+        return f"it seems to hold {kind} ({use}--categorical or --numeric overrules that)"
     if numbers < FEWEST_ROWS_FOR_MOMENTS and not any(c.categories for c in told.values()):
         return (
             f"no site has {FEWEST_ROWS_FOR_MOMENTS} numbers in it, or "

@@ -23,6 +23,8 @@ def feature_names(raw: RawTable, reading: Reading, *named: str | None) -> list[s
     """All columns but those that are `named` for other uses, or ignored."""
     taken = {raw.find(name) for name in named if name is not None}
     flags = reading.flags_of(raw.header)
+    if reading.text and raw.require(reading.text) in taken:
+        raise InputError("--text needs a column that no other flag names.")
     others = [n for n in raw.header if n not in taken and flags.get(key(n)) != "ignore"]
     if not others:
         ignoring = " Check --ignore." * ("ignore" in flags.values())
@@ -35,7 +37,8 @@ def feature_names(raw: RawTable, reading: Reading, *named: str | None) -> list[s
 def guessed_columns(raw: RawTable, names: Sequence[str], reading: Reading) -> list[Column]:
     flags, columns = reading.flags_of(raw.header), []
     for name in names:
-        columns += _elements(raw, name) or [read_column(raw, name, flags.get(key(name)))]
+        flag = flags.get(key(name))
+        columns += _special(raw, name, flag) or [read_column(raw, name, flag)]
         check_width(raw.path, len(columns))
     return columns
 
@@ -47,7 +50,7 @@ def settled_columns(raw: RawTable, kinds: Mapping[str, Kind], reading: Reading) 
             continue
         element = None if raw.find(name) else ELEMENT.fullmatch(name)
         found = raw.require(element[1] if element else name)
-        elements = _elements(raw, found)
+        elements = _special(raw, found, flags.get(key(found)))
         if element and len(elements) != int(element[2]):
             raise InputError(
                 f"{raw.path}: column {shown(found)} needs lists of {element[2]} numbers, as in the "
@@ -82,6 +85,19 @@ def with_a_gap_at(raw: RawTable, label: str) -> RawTable:
     """A table without a header or labels, its columns numbered as if the labels were there."""
     names = [str(n + (n >= int(label))) for n in range(1, len(raw.header) + 1)]
     return replace(raw, cells=dict(zip(names, raw.cells.values(), strict=True)))
+
+
+def _special(raw: RawTable, name: str, flag: str | None) -> list[Column]:
+    return [_text(raw, name)] if flag == "text" else _elements(raw, name)
+
+
+def _text(raw: RawTable, name: str) -> Column:
+    """Like any number, a text's length is a feature. Only an encoder sees the text itself."""
+    cells = raw.text(name).fill_null("").to_numpy(zero_copy_only=False)
+    texts = cells.astype(np.dtypes.StringDType())
+    lengths = np.strings.str_len(texts)
+    numbers = np.where(lengths, np.log1p(lengths), np.nan).astype(np.float32)
+    return Column(name, "numbers", numbers, texts=texts)
 
 
 def _elements(raw: RawTable, name: str) -> list[Column]:

@@ -9,7 +9,7 @@ from fedshift.errors import InputError
 from fedshift.settings import Settings, suggestion
 from fedshift.support.spelling import key, listed, shown
 
-COLUMN_FLAGS = ("categorical", "numeric", "ignore")
+COLUMN_FLAGS = ("categorical", "numeric", "ignore", "text")
 
 
 class Reading(BaseModel):
@@ -20,6 +20,7 @@ class Reading(BaseModel):
     categorical: str | None = None
     numeric: str | None = None
     ignore: str | None = None
+    text: str | None = None
     keep_label: str | None = None
     header: bool | None = None
     encoding: str | None = None
@@ -42,6 +43,8 @@ class Reading(BaseModel):
     def check_columns(self, columns: Collection[str], source: object) -> None:
         """Refuse a flag that names none of `columns`, which are those of all files."""
         known = set(map(key, columns))
+        if len(names_in(self.text, columns)) > 1:
+            raise InputError("--text takes one column. Join the texts into one.")
         for flag in COLUMN_FLAGS:
             for name in names_in(getattr(self, flag), columns):
                 if key(name) not in known:

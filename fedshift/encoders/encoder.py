@@ -1,0 +1,98 @@
+"""The encoder of a run, pinned to one revision so that all parties get the same features."""
+
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fedshift.encoders.cache import Cache
+from fedshift.encoders.files import content_digest, fetch, is_folder
+from fedshift.encoders.tickets import TICKET
+from fedshift.errors import InputError
+from fedshift.support.plugins import permit
+
+if TYPE_CHECKING:
+    import torch
+
+    from fedshift.encoders.networks import Network
+
+Takes = Literal["text", "images"]
+
+
+class Encoder(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    revision: str | None = Field(pattern="^[0-9a-f]{40}$")  # the hub's commit; None for a folder
+    digest: str = Field(pattern="^[0-9a-f]{32}$")  # of its files
+    takes: Takes
+    width: int = Field(ge=1)
+    tuned: int = Field(default=0, ge=0)  # blocks
+
+    def __str__(self) -> str:
+        return f"{self.name} (revision {(self.revision or self.digest)[:10]})"
+
+    @property
+    def inputs(self) -> int:
+        """Its share of the model's inputs, which are the last."""
+        return self.width + TICKET * bool(self.tuned)
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.digest)
+
+    def folder(self) -> Path:
+        """Its files, which must be those that the run began with."""
+        permit(self.name, "encoder")
+        if self.revision is None and not is_folder(self.name):
+            raise InputError(
+                f"The run's encoder {self} is no longer in that folder. Put it back, or name its "
+                "new place with --encoder."
+            )
+        folder = fetch(self.name, self.revision)
+        if (found := content_digest(folder)) != self.digest:
+            raise InputError(
+                f"The run needs the encoder {self}, and {self.name} here is another one "
+                f"({found[:10]}). Use the same files."
+            )
+        return folder
+
+    def found_at(self, name: str) -> "Encoder":
+        """The same encoder, under another name or in another folder."""
+        if name == self.name:
+            self.folder()
+            return self
+        folder = fetch(name)
+        if content_digest(folder) != self.digest:
+            raise InputError(f"The run's encoder is {self}, and {name} is a different one.")
+        return self.model_copy(update={"name": name, "revision": _revision(name, folder)})
+
+
+def pinned(name: str, tuned: int = 0) -> Encoder:
+    """What `name` stands for now. Only the first call for an encoder imports its library."""
+    permit(name, "encoder")
+    folder = fetch(name)
+    digest, cache = content_digest(folder), Cache("encoders")
+    if (form := cache.get([digest.encode()]).get(digest.encode())) is None:
+        from fedshift.encoders.networks import load_network
+
+        network = load_network(folder, name)
+        form = f"{network.takes} {network.width}".encode()
+        cache.put({digest.encode(): form})
+    takes, width = form.decode().split()
+    found = {"name": name, "revision": _revision(name, folder), "digest": digest, "tuned": tuned}
+    return Encoder.model_validate(found | {"takes": takes, "width": width})
+
+
+@lru_cache(maxsize=1)
+def ready_network(encoder: Encoder, device: "torch.device") -> "Network":
+    from fedshift.encoders.networks import load_network
+
+    network = load_network(encoder.folder(), encoder.name)
+    network.streamline()
+    return network.to(device)
+
+
+def _revision(name: str, folder: Path) -> str | None:
+    return None if is_folder(name) else folder.name

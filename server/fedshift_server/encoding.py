@@ -1,0 +1,73 @@
+"""The run's encoder: pinning it, and having every node encode its rows before training."""
+
+import secrets
+from collections.abc import Iterator
+
+from flwr.app import RecordDict
+
+from fedshift import protocol
+from fedshift.data.schema import Schema
+from fedshift.data.windows import EIGHT_BITS, Windows
+from fedshift.encoders.encoder import pinned
+from fedshift.errors import InputError
+from fedshift.settings import TEXT_ENCODER, Settings
+from fedshift.support.arrays import Weights
+from fedshift.support.spelling import key, shown
+from fedshift_server.federation import Federation, Member
+from fedshift_server.queries import checked_sums
+
+# Between reports of progress. At a real site, each call loads the encoder again.
+SIMULATED_SECONDS, REAL_SECONDS = 2.0, 120.0
+SHAPES = {"done": (2,)}
+
+
+def with_encoder(schema: Schema, settings: Settings) -> Schema:
+    """The schema of a new run, once it has all that the settings add to what the sites agreed."""
+    images, name = len(schema.shape) == 3, settings.encoder
+    if images and schema.windows is None:  # under --epsilon, no site tells of its images' depths
+        unchanged = Windows(by_depth=(EIGHT_BITS, EIGHT_BITS, EIGHT_BITS))
+        schema = schema.model_copy(
+            update={"windows": Windows(by_image=True) if name else unchanged}
+        )
+    if name is None:
+        return schema
+    if settings.text and key(settings.text) not in {key(column.name) for column in schema.columns}:
+        raise InputError(f"Too few training rows have a text in column {shown(settings.text)}.")
+    if not (images or settings.text):
+        cure = "Name the column with --text." if schema.columns else "Leave --encoder out."
+        raise InputError(f"An encoder takes images or a column of text. {cure}")
+    encoder = pinned(name, settings.tune_layers or 0)
+    if encoder.takes != ("images" if images else "text"):
+        example = "timm/resnet18.a1_in1k" if images else TEXT_ENCODER
+        raise InputError(f"{name} takes {encoder.takes}. These rows need one such as {example}.")
+    shape = (encoder.inputs + (0 if images else schema.shape[0]),)
+    added = {"encoder": encoder, "text": settings.text, "shape": shape, "mean": [], "scale": []}
+    return schema.model_copy(update=added)
+
+
+def with_same_encoder(schema: Schema, settings: Settings) -> Schema:
+    """The schema of a resumed run, whose encoder may have moved but not changed."""
+    if schema.encoder is None:
+        return schema
+    return schema.model_copy(update={"encoder": schema.encoder.found_at(str(settings.encoder))})
+
+
+def encoding(federation: Federation) -> Iterator[float]:
+    """Gives the share that is done, until all is. No call lasts long enough to time out."""
+    seconds = min(federation.timeout / 4, REAL_SECONDS) if federation.timeout else SIMULATED_SECONDS
+
+    def read(_: Member, content: RecordDict) -> Weights:
+        done = checked_sums(content, SHAPES)["done"]
+        if done.min() < 0 or done.max() > 1:
+            raise ValueError("its share of encoded rows is not valid")
+        return {"done": done}
+
+    while True:
+        request = protocol.EncodingRequest(call=secrets.token_hex(8), seconds=seconds)
+        configs = dict.fromkeys(federation.ranked(), protocol.body_config(request))
+        question = federation.question(protocol.ENCODE, "encoding", configs, {}, SHAPES)
+        total, senders = federation.total(question, read)
+        done, finished = total["done"]
+        if round(finished) == len(senders):
+            return
+        yield float(done) / len(senders)
