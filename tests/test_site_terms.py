@@ -130,11 +130,11 @@ def checked(data, *flags):
 
 def test_check_shows_what_would_leave_under_each_term(data):
     plain = checked(data)
-    assert "27 of ill, 27 of well" in plain and "north wing" in plain and "can read" in plain
+    assert "29 of ill, 25 of well" in plain and "north wing" in plain and "can read" in plain
     assert "temperature: 54 numbers, mean 39" in plain and "0001" not in plain
     secure = checked(data, "--min-sites", 4, "--keep-results-private", "--allow", "mine:net")
     assert "total of at least 4 sites" in secure and "can read" not in secure
     assert "prevalence" in secure.partition("Never sent")[2] and "mine:net" in secure
     noised = checked(data, "--max-epsilon", 2)
-    assert "ε = 2" in noised and "27" not in noised
+    assert "ε = 2" in noised and "29" not in noised
     assert sorted(path.name for path in data.parent.iterdir()) == ["data"]

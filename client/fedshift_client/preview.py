@@ -51,7 +51,7 @@ def preview(site: Site, terms: Terms) -> Iterator[str]:
         reply = join(Node(site, plan, CarriedStore()), RecordDict())
         told, sums = protocol.body_of(reply, Introduction).disclosure, protocol.sums_of(reply)
         yield from _section("On joining, the coordinator reads", *_names(told, secure))
-        how = masked if secure else "which the coordinator can read"
+        how = masked if secure else "in a form that the coordinator can read"
         if sums:
             yield from _section(f"Numbers on joining, {how}", *_numbers(told, sums))
         later = [*(LATER if told.classes else ())]

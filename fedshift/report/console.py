@@ -93,11 +93,7 @@ def show_result(folder: RunFolder) -> None:
     console.print()
     answered = folder.scores().real_sites and any(node.prevalence for node in results.nodes)
     answered &= not results.totals_only
-    table = (
-        _answer_table(results, summary)
-        if answered and not results.totals_only
-        else _mix_table(results)
-    )
+    table = _answer_table(results, summary) if answered else _mix_table(results)
     console.print(table, soft_wrap=False)
     console.print(f"\nDone in {summary.seconds:.0f} s. Run folder: {folder.path}")
 
