@@ -152,6 +152,7 @@ class Federation:
 
     def run(self, out, **settings):
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        flags = [flag.removesuffix("=True") for flag in flags]
         return self.fedshift("server", "run", "--out", out, "--no-report", *flags)
 
     def result(self, out):
@@ -179,10 +180,10 @@ class Federation:
 class Gate:
     """Holds one site in one round of a run that uses `gated_model`."""
 
-    def __init__(self, federation, name, out, in_round):
+    def __init__(self, federation, name, out, in_round, step="train"):
         self.file = federation.folder / f"{name}.gate"
         self.held = self.file.with_suffix(".held")
-        self.file.write_text(json.dumps([str(federation.result(out).path), in_round]))
+        self.file.write_text(json.dumps([str(federation.result(out).path), in_round, step]))
 
     def reached(self, run):
         wait_for(self.held.exists, run)

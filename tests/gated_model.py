@@ -1,7 +1,7 @@
 """A user's model that can hold a site in the middle of a chosen round, so drills do not race.
 
 While the file that $GATE names exists, and the run that it names has finished enough rounds, a
-training step waits.
+training step waits, or the step of a secure sum that it names.
 """
 
 import json
@@ -13,6 +13,7 @@ from torch import nn
 
 from fedshift.models.builders import mlp
 from fedshift.runs.folder import RunFolder
+from fedshift_client.outbox import Outbox
 
 
 def plain(shape, classes):
@@ -29,15 +30,22 @@ def large(shape, classes):
 
 
 def _gated(model):
-    model.register_forward_pre_hook(_wait)
+    model.register_forward_pre_hook(lambda model, _: _wait("train" if model.training else ""))
+    if "GATE" in os.environ:
+        Outbox.step = _gated_step
     return model
 
 
-def _wait(model, _):
+def _gated_step(self, message_type, asked, step=Outbox.step):
+    _wait(message_type)
+    return step(self, message_type, asked)
+
+
+def _wait(now):
     gate = Path(os.environ.get("GATE", ""))
-    if model.training and gate.is_file():
-        run, in_round = json.loads(gate.read_text())
-        if len(RunFolder(Path(run)).rounds()) + 1 == in_round:
+    if gate.is_file():
+        run, in_round, step = json.loads(gate.read_text())
+        if now == step and len(RunFolder(Path(run)).rounds()) + 1 == in_round:
             held = gate.with_suffix(".held")
             held.touch()
             while held.exists():
