@@ -1,16 +1,21 @@
-"""Time and memory of a whole run on large tables: 50 columns over 12 sites, at two sizes."""
+"""Time and memory from command to report on a large table: 50 columns over 12 sites.
 
+OTHER is the root of another checkout, which then runs on the same files.
+"""
+
+import json
+import os
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import click
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from measure import FEDSHIFT, gigabytes, measure
+from measure import FEDSHIFT, FOLDERS, TREE, Measurement, gigabytes, level_the_field, measure
 
 from fedshift.report.table import Table
-from fedshift.runs.folder import RunFolder
 from fedshift.support.seeds import generator
 
 SITES = 12
@@ -56,22 +61,36 @@ def write_data(folder: Path, rows: int, one_table: bool) -> list[str | Path]:
     return ["--dataset", folder]
 
 
+def run(tree: Path, data: list[str | Path]) -> tuple[Measurement, float]:
+    """The cost and the accuracy of a checkout's default run."""
+    paths = os.pathsep.join(map(str, [tree, *(tree / folder for folder in FOLDERS[1:])]))
+    # Python and Ray look in the working folder first, which must therefore hold no checkout.
+    with tempfile.TemporaryDirectory() as empty, chdir(empty):
+        command = [*FEDSHIFT, "simulate", *data, "--label=diagnosis", "--id=id", "--out=run"]
+        cost = measure(command, environment={"PYTHONPATH": paths})
+        return cost, json.loads(Path("run/summary.json").read_text())["accuracy"]
+
+
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--rows", multiple=True, default=(100_000, 1_000_000), help="Rows of all sites.")
+@click.argument("other", required=False, type=click.Path(True, file_okay=False, path_type=Path))
+@click.option("--rows", multiple=True, default=(1_000_000,), help="Rows of all sites.")
 @click.option("--one-table", is_flag=True, help="One file with a site column, not 24 files.")
-def main(rows: tuple[int, ...], one_table: bool) -> None:
+def main(other: Path | None, rows: tuple[int, ...], one_table: bool) -> None:
+    if other and not (other / "fedshift/__main__.py").is_file():
+        raise click.UsageError(f"{other} is no checkout of fedshift.")
+    trees = {"This tree": TREE} | ({"Other tree": other.resolve()} if other else {})
+    level_the_field(*trees.values())
     results = []
     for count in rows:
-        click.echo(f"Running {count:,} rows", err=True)
         with tempfile.TemporaryDirectory() as scratch:
-            out = Path(scratch, "run")
-            data = write_data(Path(scratch, "data"), count, one_table)
-            named = ["--label", "diagnosis", "--id", "id"]
-            cost = measure([*FEDSHIFT, "simulate", *data, *named, "--out", out])
-            accuracy = RunFolder(out).summary().accuracy
-        figures = [f"{cost.seconds:.0f}", gigabytes(cost.peak_bytes), f"{accuracy:.3f}"]
-        results.append([f"{count:,}", *figures])
-    header = ["Rows", "Seconds", "Peak memory", "Accuracy"]
+            data, seconds = write_data(Path(scratch, "data"), count, one_table), []
+            for name, tree in trees.items():
+                cost, accuracy = run(tree, data)
+                seconds.append(cost.seconds)
+                figures = [f"{cost.seconds:.0f}", gigabytes(cost.peak_bytes), f"{accuracy:.3f}"]
+                results.append([f"{count:,}", name, *figures, f"{seconds[0] / cost.seconds:.2f}"])
+                click.echo(", ".join(results[-1][:-1]), err=True)
+    header = ["Rows", "Code", "Seconds", "Peak memory", "Accuracy", "This tree's time ÷ it"]
     click.echo(Table(header, results, f"50 columns over {SITES} sites").markdown())
 
 
