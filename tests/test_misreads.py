@@ -19,9 +19,11 @@ from fedshift import estimate_prior
 from fedshift.__main__ import main
 from fedshift.aggregation.sums import summed
 from fedshift.data.agreement import agree, check_fits, notes
+from fedshift.data.class_doubts import doubts_about_classes
 from fedshift.data.description import by_name, describe
 from fedshift.data.new_rows import read_new_rows
 from fedshift.data.schema import Schema, encode, encode_labels
+from fedshift.data.sites import Site, whole
 from fedshift.data.sources import load_site, load_sites
 from fedshift.data.tables.encoding import ColumnEncoding
 from fedshift.data.tables.extremes import extreme
@@ -116,7 +118,7 @@ def test_the_base_case_has_no_warning(sites):
 @pytest.mark.parametrize("where", ["b/", "test"])
 @pytest.mark.parametrize(
     "names",
-    [(False, True), ("no", "Yes"), ("0.000", "1.000"), ("00", "01"), ("0.0e+00", "1.0000e+00")],
+    [(False, True), ("no", "Yes"), ("-0.0", "1.000"), ("00", "01"), ("0.0e+00", "1.0000e+00")],
 )
 def test_spellings_of_one_class(sites, where, names):
     found = Federation(sites(labels(*names), where))
@@ -152,6 +154,26 @@ def test_sites_that_share_no_class_are_named(sites, tmp_path):
     assert said in Federation(tmp_path / "t.csv", site="s").notes
 
 
+@pytest.mark.parametrize(
+    ("here", "there", "said"),
+    [
+        ("0,1", "1,2", "may number their classes differently"),
+        ("False,True", "-1,1", "may number their classes differently"),
+        ("neg,pos", "neg,positive", "'pos', at 'a', looks like 'positive'"),
+        ("healthy,helthy,ill", "healthy,ill", "'helthy', at 'a', looks like 'healthy'"),
+        ("no,heart_attack", "no,heart attack", "looks like 'heart attack'"),
+        ("0,1", "0,1,2", None),
+        ("0,1,2", "0,1,3", None),
+        ("none,stage 1,type A,A+", "none,stage 2,type B,A-", None),
+        ("none,typical,stage III", "none,atypical,stage II", None),
+        ("ileum,ilium,other", "ileum,ilium", None),
+    ],
+)
+def test_a_class_that_may_go_by_two_names_is_named(here, there, said):
+    found = doubts_about_classes({"a": here.split(","), "b": there.split(",")})
+    assert [said in note for note in found] == [True] if said else not found
+
+
 def test_a_test_label_that_is_no_class_is_counted(sites):
     folder = sites(cells("y", range(10), 2), "a/test")
     assert "unknown-labels at a" in Federation(folder).warning
@@ -173,7 +195,15 @@ def test_other_categories_in_the_test_rows_get_the_warning_of_predict(sites):
 
 
 @pytest.mark.parametrize(
-    ("rows", "value"), [([7], 999999), ([7], -999), ([7, 9, 11], 1e30), (range(7, 37), 9999)]
+    ("rows", "value"),
+    [
+        ([7], 999999),
+        ([7], -999),
+        ([7, 9, 11], 1e30),
+        (range(7, 37), 9999),
+        (range(7, 27), -99),
+        (range(7, 13), [9999, 99999, 999999, 88888, 77777, 12345]),
+    ],
 )
 def test_extreme_numbers_do_not_set_the_scale(sites, rows, value):
     found = Federation(sites(cells("x", rows, value), "a/train"))
@@ -214,6 +244,24 @@ def test_new_rows_on_another_scale_are_named(sites):
     assert "'z' are on another scale in the new rows" in warning
 
 
+@pytest.mark.parametrize("where", ["c/", "c/test"])
+def test_ones_and_twos_among_zeros_and_ones_are_named(sites, where):
+    def flags(table, path):
+        as_csv(table.assign(x=table.y + (where in f"{path.parent.name}/{path.name}")), path)
+
+    found = Federation(sites(save=flags, names="abc"))
+    assert "other-scale at c: The numbers in 'x'" in found.warning
+
+
+def test_a_column_that_goes_blank_is_named(sites):
+    folder = sites(lambda table: table.assign(x=""), "a/test")
+    found = Federation(folder)
+    assert "blank-columns at a: Most test rows have nothing in 'x'" in found.warning
+    [warning] = read_new_rows(folder / "a/test.csv", found.schema, "id").warnings
+    assert "'x' is blank in 100%" in warning
+    assert not Federation(sites(lambda table: table.assign(x=""), "a/")).cautions
+
+
 def test_a_real_site_keeps_cells_and_counts_at_home(sites):
     folder = sites(
         lambda table: cells("x", [3], 987654)(cells("y", [5], "secret")(table)), "a/test"
@@ -232,12 +280,13 @@ def test_a_class_called_na_is_counted_and_can_be_kept(sites):
     kept = Federation(folder, keep_label="NA")
     assert (kept.schema.classes, len(kept.sites[0].train)) == (("0", "1", "NA"), 150)
     assert not kept.cautions
+    assert "--keep-label '#N/A'" in Federation(sites(cells("y", [1], "#N/A"), "a/train")).warning
     with pytest.raises(InputError, match=r"single class.*--keep-label NA"):
         Federation(sites(labels("EU", "NA")))
 
 
 @pytest.mark.parametrize("where", ["b/train", "b/test"])
-@pytest.mark.parametrize("label", ["inf", "-Infinity", "#DIV/0!"])
+@pytest.mark.parametrize("label", ["inf", "-Infinity", "#DIV/0!", "#ZAHL!", "1.#INF"])
 def test_a_failed_calculation_is_no_class(sites, where, label):
     with pytest.raises(InputError, match=f"{where}.csv has '{label}' in row 9"):
         Federation(sites(cells("y", [7], label), where))
@@ -395,6 +444,19 @@ def test_thresholds_apply_to_the_total_of_tiny_sites(tmp_path):
     assert found.columns["x"].scale == pytest.approx(125**0.5, 0.05)
     with pytest.raises(InputError, match="no site has 10 numbers"):
         Federation(tmp_path / "t.csv", site="s", thresholds="site")
+
+
+@pytest.mark.parametrize("shape", [(3,), (1, 4, 4)])
+def test_a_tiny_site_of_arrays_tells_no_range_under_secure(shape):
+    x = np.random.default_rng(0).normal(500, 9, (4, *shape)).astype(np.float32)
+    rows = whole(x, np.arange(4) % 2, ("0", "1"))
+    plans = (Plan(settings=Settings(secure=on, holdout=0), run="run") for on in (False, True))
+    nodes = (Node(Site("a", rows, rows), plan, CarriedStore()) for plan in plans)
+    plain, secure = (describe(node.site, telling=telling(node)) for node in nodes)
+    assert plain[0].value_range[1] >= 512 and "values" not in plain[1]
+    assert secure[0].value_range == (0, 0)
+    schema = agree({"a": secure[0]}, by_name(*secure))
+    assert encode(rows, schema).std() == pytest.approx(1, 0.01)
 
 
 def packed(opener, suffix):

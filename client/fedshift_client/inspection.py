@@ -1,4 +1,4 @@
-"""How much a node tells of its table when it joins, and what it finds wrong with its own rows."""
+"""How much a node tells of its data when it joins, and what it finds wrong with its own rows."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -16,14 +16,14 @@ from fedshift_client.node import Node
 
 def telling(node: Node) -> Telling:
     """Where no one sees a single site's sums, only their total needs enough rows."""
-    rows, told = node.site.train, Telling()
+    in_total = bool(node.peers) and node.settings.thresholds == "total"
+    rows = node.site.train
+    told = Telling(fewest_numbers=1) if in_total or node.settings.secure else Telling()
     if not isinstance(rows.pool, FeatureTable):
         return told
     if node.site.real:
         told = replace(told, classes={rows.classes[label] for label in np.unique(rows.labels)})
-    if node.peers and node.settings.thresholds == "total":
-        return replace(told, fewest_numbers=1, common=_common(tuple(node.peers)))
-    return replace(told, fewest_numbers=1) if node.settings.secure else told
+    return replace(told, common=_common(tuple(node.peers))) if in_total else told
 
 
 def data_cautions(node: Node, in_full: bool) -> list[Caution]:

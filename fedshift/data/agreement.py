@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from fedshift.data.classes import check_classes, class_positions, meaning, one_spelling, told_apart
+from fedshift.data.class_doubts import doubts_about_classes
+from fedshift.data.classes import check_classes, class_positions, one_spelling, told_apart
 from fedshift.data.description import Disclosure, by_name, describe
 from fedshift.data.limits import MOST_INPUTS
 from fedshift.data.moments import pooled, scale_of
@@ -71,7 +72,7 @@ def notes(disclosures: Disclosures, total: Sums, schema: Schema) -> list[str]:
         for reason, names in left_out.items()
     ]
     found += [note for name, told in forms.items() if name in used for note in mismatches(told)]
-    found += _without_a_shared_class(_with_labels(disclosures))
+    found += doubts_about_classes({n: s.classes for n, s in _with_labels(disclosures).items()})
     sites = dict(sorted(disclosures.items()))
     if lacking := [name for name, site in sites.items() if site.has_unlabelled_rows]:
         found.append(f"Training rows without a label are left out, at {listed(lacking, 3)}.")
@@ -81,24 +82,6 @@ def notes(disclosures: Disclosures, total: Sums, schema: Schema) -> list[str]:
             "If names look wrong, name their encoding with --encoding."
         )
     return found
-
-
-def _without_a_shared_class(sites: Disclosures) -> list[str]:
-    """Sites that no chain of shared classes links may just spell them differently."""
-    groups: list[set[str]] = []
-    for classes in dict.fromkeys(site.classes for site in sites.values()):
-        own = set(map(meaning, classes))
-        linked = own.union(*(group for group in groups if group & own))
-        groups = [group for group in groups if not group & own] + [linked]
-    if len(groups) < 2:
-        return []
-    members = [[n for n, s in sites.items() if meaning(s.classes[0]) in each] for each in groups]
-    few, *_, most = sorted(members, key=len)
-    return [
-        f"Some sites share no class: those of {listed(few, 3)} are "
-        f"{listed(sites[few[0]].classes, 4)}, and those of {listed(most, 3)} are "
-        f"{listed(sites[most[0]].classes, 4)}. If they mean the same, spell them alike."
-    ]
 
 
 def _with_labels(disclosures: Disclosures) -> Disclosures:

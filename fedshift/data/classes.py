@@ -1,6 +1,7 @@
 """From labels as they were typed to classes, and the labels that cannot be classes."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -16,7 +17,7 @@ FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
 WHOLE_NUMBER = re.compile(r"\+?(-?)0*(\d+)([.,]0+)?(e\+?0+)?")  # 01, 1.000, and NumPy's 1.0e+00
 TRUTHS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
 # What a division by zero or a broken formula leaves in a cell.
-FAILED = re.compile(r"[-+]?(inf|infinity|∞)|#(div/0!|value!|ref!|name\?|num!|null!)|-nan")
+FAILED = re.compile(r"[-+]?(inf|infinity|∞|1\.#(inf|ind|qnan)0*)|#[\w/]+[!?]|err:5\d\d|-nan")
 FEWEST_ROWS_OF_SUCH_A_CLASS = 5  # among words, where inf may stand for infection
 CONTINUOUS = (
     "fedshift predicts classes: group the values into a few or, if they are classes, put a letter "
@@ -37,7 +38,9 @@ def merge_spellings(spellings: Sequence[str], codes: Ints) -> tuple[Ints, tuple[
 def meaning(name: str) -> str:
     """The same for 1, 1.000, 01, true and yes, which exports give for one class."""
     number = WHOLE_NUMBER.fullmatch(folded := key(name))
-    return number[1] + number[2] if number else TRUTHS.get(folded, folded)
+    if number is None:
+        return TRUTHS.get(folded, folded)
+    return number[1] * (number[2] != "0") + number[2]
 
 
 def class_positions(names: Sequence[str], classes: Sequence[str]) -> list[int]:
@@ -136,7 +139,8 @@ def check_classes(counts: Mapping[str, int], source: str, blanks: Collection[str
     if len(held) < 2:
         found = f"a single class, {shown(next(iter(held)))}" if held else "no labels"
         cure = "".join(
-            f" {shown(name)} counts as a blank: if it is a class, add --keep-label {name}."
+            f" {shown(name)} counts as a blank: if it is a class, add "
+            f"--keep-label {shlex.quote(name)}."
             for name in sorted(blanks)[:1]
         )
         raise InputError(

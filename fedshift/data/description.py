@@ -11,12 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from fedshift.data.limits import (
-    FEWEST_ROWS_FOR_MOMENTS,
-    MOST_CLASSES,
-    MOST_COLUMNS,
-    MOST_VALUES_IN_A_ROW,
-)
+from fedshift.data.limits import MOST_CLASSES, MOST_COLUMNS, MOST_VALUES_IN_A_ROW
 from fedshift.data.moments import LARGEST, MOMENT_SUMS, moment_sums, possible
 from fedshift.data.pictures import Pictures, summaries
 from fedshift.data.sites import Rows, Site
@@ -54,7 +49,7 @@ class Disclosure(BaseModel):
     file: str = ""
     windows_encoding: bool = False
     columns: tuple[ColumnForm, ...] = Field(default=(), max_length=MOST_COLUMNS)
-    # Of images or vectors. A site too small for moments tells a rough range.
+    # Of images or vectors. A site too small to send moments in the open tells a rough range.
     shape: tuple[Annotated[int, Field(ge=1)], ...] = ()
     value_range: tuple[Value, Value] = (0.0, 0.0)
     any_image_shape: bool = False  # image files take the run's shape, if they have no say in it
@@ -96,12 +91,12 @@ def describe(site: Site, late: bool = False, telling: Telling = SPARING) -> tupl
         if late or not labelled:
             form["any_image_shape"] = rows.files is not None
         elif isinstance(pool, Pictures):
-            sums |= _depth_sums(rows)
-        elif len(rows) < FEWEST_ROWS_FOR_MOMENTS:
+            sums |= _depth_sums(rows, telling)
+        elif len(rows) < telling.fewest_numbers:
             form["value_range"] = _rough_range(pool[rows.picked])
-            sums |= _depth_sums(rows)
+            sums |= _depth_sums(rows, telling)
         else:
-            sums |= {"values": _channel_sums(pool, rows.picked)} | _depth_sums(rows)
+            sums |= {"values": _channel_sums(pool, rows.picked)} | _depth_sums(rows, telling)
     disclosure = Disclosure(
         classes=tuple(name for name, count in by_class.items() if count or not late),
         digest=counts_digest(by_class),
@@ -151,7 +146,7 @@ def by_name(site: Disclosure, sums: Weights) -> Weights:
     return named
 
 
-def _depth_sums(rows: Rows) -> Sums:
+def _depth_sums(rows: Rows, telling: Telling) -> Sums:
     """Nothing, unless some images have more than 8 bits."""
     pool, picked = rows.pool, rows.picked
     assert not isinstance(pool, FeatureTable)
@@ -167,7 +162,7 @@ def _depth_sums(rows: Rows) -> Sums:
     if (depths == BYTES).all():
         return {}
     counts, moments = depth_sums(depths, np.concatenate(parts))
-    return {"depths": counts, "deep": moments * (moments[0] >= FEWEST_ROWS_FOR_MOMENTS)}
+    return {"depths": counts, "deep": moments * (moments[0] >= telling.fewest_numbers)}
 
 
 def _rough_range(values: NDArray[Any]) -> tuple[float, float]:

@@ -1,8 +1,9 @@
 """What a site can see to be wrong with its own rows, given the schema that all agreed on."""
 
 import difflib
+import shlex
 from collections.abc import Callable, Iterator, Sequence
-from math import hypot, sqrt
+from math import hypot, isclose, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,13 @@ from fedshift.data.limits import FEWEST_ROWS_FOR_MOMENTS
 from fedshift.data.moments import FURTHEST
 from fedshift.data.schema import Schema
 from fedshift.data.sites import UNLABELLED, Rows
-from fedshift.data.tables.columns import NO_WORD, FeatureTable
-from fedshift.data.tables.encoding import ColumnEncoding, category_positions, filled_numbers
+from fedshift.data.tables.columns import FeatureTable
+from fedshift.data.tables.encoding import (
+    ColumnEncoding,
+    blank_cells,
+    category_positions,
+    filled_numbers,
+)
 from fedshift.data.tables.extremes import extreme
 from fedshift.shift.cautions import DataCode
 from fedshift.support.arrays import Features
@@ -49,6 +55,11 @@ class _Spread(NamedTuple):
     def size(self) -> float:
         return hypot(self.mean, self.deviation)
 
+    @property
+    def is_of_flags(self) -> bool:
+        """Whether it has the variance of zeros and ones with this mean."""
+        return isclose(self.deviation**2, self.mean * (1 - self.mean), rel_tol=1e-5)
+
     def __str__(self) -> str:
         return f"{self.mean:.4g} ± {self.deviation:.3g}"
 
@@ -66,7 +77,7 @@ def in_files(train: Rows, test: Rows) -> Iterator[Finding]:
             details.append(f"{table.path} has {', '.join(said)} of its {len(table.lines):,} rows.")
             spelt |= blanks.keys() - {""}
     if details:
-        cure = f"If that is a class, add --keep-label {min(spelt)}." if spelt else ""
+        cure = f"If that is a class, add --keep-label {shlex.quote(min(spelt))}." if spelt else ""
         message = "Rows with a blank label neither train nor count in the scores."
         yield Finding("blank-labels", message, " ".join([*details, cure]))
     if guesses := dict.fromkeys(guess for table in tables for guess in table.guesses):
@@ -112,6 +123,7 @@ def in_new_rows(rows: Rows, schema: Schema, own: Rows | None = None) -> Iterator
             far[encoding.name] = f"{_Spread.of(numbers)}, against {before[0]}"
     yield from _other_scale("other-scale", far, f"in the {which} rows than in training")
     yield from _extremes(rows, schema, far, which)
+    yield from _gone_blank(rows, schema, own, which)
     if own is None:
         yield from _empty_rows(rows, schema)
 
@@ -152,8 +164,9 @@ def _unknown_categories(
     found = {}
     for encoding in encodings:
         column, picked = table.column(encoding.name), rows.picked
-        filled = (column.codes_at(picked) != NO_WORD) | ~np.isnan(column.numbers_at(picked))
-        unknown = filled & (category_positions(column, picked, encoding.categories) < 0)
+        unknown = ~_blank(rows, encoding) & (
+            category_positions(column, picked, encoding.categories) < 0
+        )
         if unknown.mean() >= UNKNOWN_SHARE_WORTH_A_WARNING:
             found[column.name] = (
                 f"In column {shown(column.name)}, {unknown.mean():.0%} of the rows have a category "
@@ -190,6 +203,27 @@ def _extremes(rows: Rows, schema: Schema, named: dict[str, str], which: str) -> 
         )
 
 
+def _gone_blank(rows: Rows, schema: Schema, own: Rows | None, which: str) -> Iterator[Finding]:
+    """Columns that are mostly blank, and that no training row, or few of the site's, left blank."""
+    found = {}
+    for encoding in schema.columns if len(rows) >= FEWEST_ROWS_FOR_MOMENTS else ():
+        if (share := _blank(rows, encoding).mean()) > 0.5 and (
+            not encoding.marks_blanks or (own and _blank(own, encoding).mean() < share - 0.5)
+        ):
+            found[encoding.name] = f"{share:.0%}"
+    if found:
+        yield Finding(
+            "blank-columns",
+            f"Most {which} rows have nothing in {listed(found)}, unlike the training rows. Fill "
+            "it in or, if new rows never have it, train with --ignore.",
+            _by_column(found, lambda name, text: f"{name} is blank in {text}."),
+        )
+
+
+def _blank(rows: Rows, encoding: ColumnEncoding) -> np.ndarray:
+    return blank_cells(_table(rows).column(encoding.name), rows.picked, encoding)
+
+
 def _empty_rows(rows: Rows, schema: Schema) -> Iterator[Finding]:
     table = _table(rows)
     empty = np.arange(len(rows))
@@ -222,6 +256,8 @@ def _far_apart(numbers: Features, others: _Spread, trusted: bool = False) -> boo
     away = abs(own.mean - others.mean) / others.deviation
     if own.count < FEWEST_ROWS_FOR_MOMENTS:
         return away > ABSURD
+    if others.is_of_flags and len(np.unique(numbers)) == 2:  # 1 and 2, where others have 0 and 1
+        return True
     twofold = not 0.5 < own.size / others.size < 2
     # Two units among the others would make their deviation exceed their mean.
     one_unit = (trusted and own.deviation > 0) or others.deviation < 0.95 * abs(others.mean)

@@ -15,7 +15,7 @@ LONGEST_MESSAGE = 2000
 # What a site finds in its own rows: see `data.findings`.
 DataCode = Literal[
     "blank-labels", "unknown-labels", "unknown-categories", "extreme-values", "other-scale",
-    "small-scale", "guessed-columns", "empty-rows",
+    "small-scale", "guessed-columns", "empty-rows", "blank-columns",
 ]  # fmt: skip
 
 

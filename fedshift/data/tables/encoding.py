@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedshift.data.limits import (
@@ -35,6 +36,7 @@ Name = Annotated[str, Field(min_length=1, max_length=MOST_NAME_LENGTH)]
 # A column's sums: the rows of sites that withhold it, those of sites that offer it, its blank
 # cells, and then `moment_sums`.
 COLUMN_SUMS = 3 + MOMENT_SUMS
+ROWS_AT_A_TIME, VALUES_AT_A_TIME = 8000, 2**24
 
 
 class ColumnForm(BaseModel):
@@ -234,30 +236,47 @@ def mismatches(told: Mapping[str, ColumnForm]) -> Iterator[str]:
 
 
 def encode_table(table: FeatureTable, rows: Ints, encodings: Sequence[ColumnEncoding]) -> Features:
-    features = np.zeros((len(rows), sum(encoding.width for encoding in encodings)), np.float32)
-    start = 0
-    for encoding in encodings:
-        column, inputs = table.column(encoding.name), features[:, start : start + encoding.width]
-        numbers = column.numbers_at(rows)
-        blank = np.isnan(numbers)
-        if encoding.categories:
-            blank &= column.codes_at(rows) == NO_WORD
-            positions = category_positions(column, rows, encoding.categories)
-            marked = np.flatnonzero(positions >= 0)
-            inputs[marked, positions[marked]] = 1
-        else:
-            for row in column.stray_words(rows)[:1]:
-                raise InputError(
-                    f"{table.path}, row {table.lines[row]}: column {shown(column.name)} holds a "
-                    "word here, and numbers or true and false in the training rows. Correct it, "
-                    "or leave it blank."
-                )
-            standard = (numbers.astype(np.float64) - encoding.mean) / encoding.scale
-            inputs[:, 0] = np.where(blank, 0, standard.clip(-FURTHEST, FURTHEST))
-        if encoding.marks_blanks:
-            inputs[:, -1] = blank
-        start += encoding.width
+    width = sum(encoding.width for encoding in encodings)
+    features = np.empty((len(rows), width), np.float32)
+    # Inputs are written input by input and then turned, in blocks that stay in the cache.
+    step = min(ROWS_AT_A_TIME, VALUES_AT_A_TIME // max(width, 1))
+    for at in range(0, len(rows), step):
+        some, start = rows[at : at + step], 0
+        block = np.zeros((width, len(some)), np.float32)
+        for encoding in encodings:
+            _encode_column(table, some, encoding, block[start : start + encoding.width])
+            start += encoding.width
+        features[at : at + len(some)] = block.T
     return features
+
+
+def _encode_column(
+    table: FeatureTable, rows: Ints, encoding: ColumnEncoding, inputs: Features
+) -> None:
+    column = table.column(encoding.name)
+    if encoding.categories:
+        positions = category_positions(column, rows, encoding.categories)
+        marked = np.flatnonzero(positions >= 0)
+        inputs[positions[marked], marked] = 1
+        blank = blank_cells(column, rows, encoding)
+    else:
+        for row in column.stray_words(rows)[:1]:
+            raise InputError(
+                f"{table.path}, row {table.lines[row]}: column {shown(column.name)} holds a "
+                "word here, and numbers or true and false in the training rows. Correct it, "
+                "or leave it blank."
+            )
+        standard = (column.numbers_at(rows).astype(np.float64) - encoding.mean) / encoding.scale
+        inputs[0] = standard.clip(-FURTHEST, FURTHEST, out=standard)
+        blank = np.isnan(inputs[0])
+        inputs[0][blank] = 0
+    if encoding.marks_blanks:
+        inputs[-1] = blank
+
+
+def blank_cells(column: Column, rows: Ints, encoding: ColumnEncoding) -> NDArray[np.bool]:
+    blank: NDArray[np.bool] = np.isnan(column.numbers_at(rows))
+    return blank & (column.codes_at(rows) == NO_WORD) if encoding.categories else blank
 
 
 def category_positions(column: Column, rows: Ints, categories: Sequence[str]) -> Ints:
