@@ -14,15 +14,18 @@ import tiny_encoders
 from fedshift.cli.predict import predict
 from fedshift.data.embedding import Embedding
 from fedshift.data.images import list_images
+from fedshift.data.schema import Schema
 from fedshift.data.windows import Windows
 from fedshift.encoders import files, networks
 from fedshift.encoders.encoder import pinned, ready_network
 from fedshift.encoders.tuning import blocks_of
 from fedshift.errors import InputError, Refusal
+from fedshift.protocol import Plan
 from fedshift.runs.groups import read_card
 from fedshift.settings import TEXT_ENCODER, Settings
-from fedshift.support import plugins
-from fedshift_client.terms import check_text
+from fedshift_client.cli import check
+from fedshift_client.options import take_terms
+from fedshift_client.terms import Terms, check_text
 from fedshift_sim import resume, simulate
 
 CPU, RNG = torch.device("cpu"), np.random.default_rng(0)
@@ -170,8 +173,10 @@ def test_a_run_refuses_another_encoder_and_follows_its_own(made, notes, tmp_path
     tiny_encoders.text_encoder(own, seed=1)
     with pytest.raises(InputError, match=f"needs the encoder {own}"):
         resume(out)
-    shutil.copytree(made["text"], own, dirs_exist_ok=True)
-    assert resume(out).accuracy > 0.9
+    with pytest.raises(InputError, match=f"{made['timm']} is a different one"):
+        resume(out, encoder=made["timm"])
+    own = shutil.copytree(made["text"], tmp_path / "moved")
+    assert resume(out, encoder=str(own)).accuracy > 0.9
     shutil.rmtree(own)
 
     def predicted(*flags):
@@ -226,11 +231,27 @@ def test_rows_that_do_not_suit_the_encoder_are_refused(made, notes, tmp_path, ch
         simulate(out=tmp_path / "r", dataset=notes, **settings)
 
 
-def test_a_site_decides_on_its_text_and_its_encoder(made):
+def test_a_site_decides_on_its_text_and_its_encoder(made, tmp_path):
     check_text("Note", "note")
     for offered, asked in ((None, "note"), ("note", "name"), ("note", None)):
         with pytest.raises(Refusal, match="--text"):
             check_text(offered, asked)
-    encoder = pinned(made["text"])
-    with plugins.allowing(()), pytest.raises(Refusal, match="--allow"):
-        encoder.folder()
+    schema = Schema(classes=("a", "b"), shape=(16,), encoder=pinned(made["text"]))
+    plan = Plan(settings=Settings(encoder=made["text"]), run="r", data_schema=schema)
+    for own, reason in ((None, "adding --encoder"), (made["timm"], "lacks the run's encoder")):
+        with (
+            pytest.raises(Refusal, match=reason),
+            Terms(encoder=own).applied(plan.model_dump_json()),
+        ):
+            pass
+    copy = shutil.copytree(made["text"], tmp_path / "copy")
+    with Terms(encoder=str(copy)).applied(plan.model_dump_json()) as agreed:
+        assert agreed.data_schema.encoder.folder() == copy
+    flags = {"text": "note", "encoder": None, "pins": ()}
+    assert take_terms(flags).encoder == TEXT_ENCODER
+
+
+def test_a_site_with_an_encoder_holds_no_folder_in_memory(made, scans, monkeypatch):
+    monkeypatch.setattr("fedshift.data.images.MOST_BYTES", 0)
+    result = CliRunner().invoke(check, ["--data", str(scans / "a"), "--encoder", made["timm"]])
+    assert "24 training rows" in result.stdout and result.exit_code == 0

@@ -46,7 +46,7 @@ def join(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "setting",
-    ["model", "predictor_model", "method", "estimator", "partition", "dataset", "encoder"],
+    ["model", "predictor_model", "method", "estimator", "partition", "dataset"],
 )
 def test_foreign_code_is_refused_with_the_flag_that_allows_it(join, tmp_path, setting):
     reply = join(allow=["foreign:other"], **{setting: "foreign:thing"})

@@ -86,7 +86,11 @@ def start(
         connection = Connection(bundle_path, bundle, _say)
         table = {"label": label, "id": id_column, "time": time, "test_from": test_from}
         reading = Reading.of(validated(Settings, given_values(None, flags)))
-        _check(data, bundle.name, table, reading, device)
+        _check(data, bundle.name, table, reading, device, terms.encoder)
+        if terms.encoder:
+            from fedshift.encoders.encoder import pinned
+
+            click.echo(f"Its encoder is {pinned(terms.encoder)}.")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with exclusive(work / "lock", f"Another site is using {folder}. Choose another --dir."):
             _say(f"Each run's predictions, prevalence, report and model will be in {folder}")
@@ -146,7 +150,8 @@ def check(
     terms = take_terms(flags)
     table = {"label": label, "id": id_column, "time": time, "test_from": test_from}
     reading = Reading.of(validated(Settings, given_values(None, flags)))
-    for line in preview(_check(data, data.resolve().name, table, reading, "cpu"), terms):
+    site = _check(data, data.resolve().name, table, reading, "cpu", terms.encoder)
+    for line in preview(site, terms):
         click.echo(printable(line))
 
 
@@ -159,13 +164,18 @@ def _usual_folder(bundle: Bundle) -> Path:
 
 
 def _check(
-    data: Path, name: str, table: dict[str, str | None], reading: Reading, device: str
+    data: Path,
+    name: str,
+    table: dict[str, str | None],
+    reading: Reading,
+    device: str,
+    encoder: str | None,
 ) -> Site:
     """Find now what would otherwise fail in the middle of everyone's run."""
     from fedshift.data.findings import in_files
     from fedshift.data.sources import load_site
 
-    site = load_site(data, name, **table, reading=reading)
+    site = load_site(data, name, **table, reading=reading, streamed=encoder is not None)
     for finding in in_files(site.train, site.test):
         click.echo(f"Warning: {printable(str(finding))}", err=True)
     if device == "cuda":

@@ -9,7 +9,7 @@ import click
 
 from fedshift.cli.options import Command, settings_options
 from fedshift.data.tables.options import Reading
-from fedshift.settings import Settings
+from fedshift.settings import TEXT_ENCODER, Settings, with_absolute_paths
 
 if TYPE_CHECKING:
     from fedshift_client.terms import Terms
@@ -45,8 +45,14 @@ def terms_options(command: Command) -> Command:
             "--allow",
             multiple=True,
             metavar="NAME",
-            help="A model, plug-in or encoder that the coordinator may name, beyond fedshift's "
-            "own. Repeat it for each.",
+            help="A model or plug-in that the coordinator may name, beyond fedshift's own. Repeat "
+            "it for each.",
+        ),
+        click.option(
+            "--encoder",
+            metavar="NAME",
+            help="The pretrained encoder that this site runs, by its Hugging Face name or folder. "
+            f"It must be the run's.  [default with --text: {TEXT_ENCODER}]",
         ),
         click.option(
             "--pin",
@@ -82,4 +88,6 @@ def take_terms(flags: dict[str, Any]) -> "Terms":
     from fedshift_client.terms import Terms
 
     given = {name: flags.pop(name) for name in Terms.model_fields if name in flags}
+    named = Settings(text=flags.get("text"), encoder=given["encoder"])
+    given["encoder"] = with_absolute_paths(named).encoder
     return Terms(**given | {"pins": map(parse_fingerprint, given["pins"])})

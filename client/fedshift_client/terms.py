@@ -1,6 +1,7 @@
 """What a real site agrees to, whatever the coordinator asks. It checks every message."""
 
 import json
+import logging
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from fedshift import methods
-from fedshift.errors import Refusal
+from fedshift.errors import InputError, Refusal
 from fedshift.protocol import Plan, read_plan
 from fedshift.settings import ESTIMATORS
 from fedshift.support import plugins
@@ -21,7 +22,8 @@ KEY = "terms"  # of the node config
 class Terms(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    allow: frozenset[str] = frozenset()  # code and encoders that the coordinator may name
+    allow: frozenset[str] = frozenset()  # code that the coordinator may name
+    encoder: str | None = None  # the site's own copy of the one encoder that it runs
     pins: frozenset[str] = frozenset()  # the only peers to share a secure sum with, if any
     require_secure: bool = False
     min_sites: int | None = None  # in any sum that it joins
@@ -38,16 +40,36 @@ class Terms(BaseModel):
     @contextmanager
     def applied(self, plan_text: str) -> Iterator[Plan]:
         """The plan, if it meets the terms, for a block in which only allowed code can be loaded."""
-        with plugins.allowing(self.allow):
+        with plugins.allowing(self.allow | {self.encoder} if self.encoder else self.allow):
             # As text, since validating a setting may look at what it names.
             for kind, name in _foreign_names(json.loads(plan_text)["settings"]):
                 plugins.permit(name, kind)
             plan = read_plan(plan_text)
             self.check(plan)
-            yield plan
+            yield self._with_own_encoder(plan)
+
+    def _with_own_encoder(self, plan: Plan) -> Plan:
+        """The coordinator's name for the encoder is never fetched or opened."""
+        if not (self.encoder and (schema := plan.data_schema) and schema.encoder):
+            return plan
+        try:
+            encoder = schema.encoder.found_at(self.encoder)
+        except InputError as error:
+            logging.getLogger("flwr").warning("%s", error)  # it names this site's paths
+            raise Refusal(
+                f"It lacks the run's encoder, {schema.encoder}. Its operator can name that, or a "
+                "copy of it, with `fedshift client start --encoder`."
+            ) from None
+        schema = schema.model_copy(update={"encoder": encoder})
+        return plan.model_copy(update={"data_schema": schema})
 
     def check(self, plan: Plan) -> None:
         """Raises a `Refusal`, which the coordinator sees, for a run that breaks a term."""
+        if plan.settings.encoder and not self.encoder:
+            raise Refusal(
+                "It has agreed to no encoder. Its operator can, by adding --encoder "
+                f"{shlex.quote(plan.settings.encoder)} to `fedshift client start`."
+            )
         if self.max_epsilon is not None and plan.settings.epsilon is None:
             raise Refusal("It sends nothing without noise (--max-epsilon). Run with --epsilon.")
         if plan.settings.secure:
@@ -83,7 +105,7 @@ def check_text(offered: str | None, asked: str | None) -> None:
 
 def _foreign_names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """What the settings name that is no part of fedshift, each with its kind."""
-    ours = {"method": methods.BUILT_IN, "estimator": ESTIMATORS, "encoder": ()}
+    ours = {"method": methods.BUILT_IN, "estimator": ESTIMATORS}
     for kind, name in settings.items():
         if kind in ours and name is not None and str(name).lower() not in ours[kind]:
             yield kind, str(name)

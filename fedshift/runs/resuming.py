@@ -10,10 +10,10 @@ from fedshift.runs.folder import CHECKPOINT, CONFIG, RunFolder
 from fedshift.settings import Settings, dashed, read_toml, validated
 from fedshift.support.spelling import listed
 
-# The first three say where the data lie. `check_data` goes by their content.
+# The first four say where the data and the encoder lie. A resumed run checks their content.
 MAY_CHANGE = (
-    "dataset", "partition", "data_dir", "workers", "threads", "device", "stack", "ray_address",
-    "round_timeout", "quorum", "checkpoint_seconds", "report", "track",
+    "dataset", "partition", "data_dir", "encoder", "workers", "threads", "device", "stack",
+    "ray_address", "round_timeout", "quorum", "checkpoint_seconds", "report", "track",
 )  # fmt: skip
 # Every config.toml that a run ever wrote has these at its two ends.
 FIRST_AND_LAST_KEYS = {"format", "dataset", "report"}
@@ -52,6 +52,22 @@ def resumed_settings(folder: RunFolder) -> Settings:
         shown = "; ".join(changes[:MOST_CHANGES_SHOWN]) + f"; and {more} more" * (more > 0)
         raise InputError(f"The settings in {path} differ from the checkpoint's: {shown}. {cure}")
     return settings
+
+
+def check_encoder(folder: RunFolder, name: str | None) -> None:
+    """`name` may be a new place of the run's encoder, but not another encoder."""
+    if (progress := _progress(folder)) is None:
+        if name != (begun := folder.settings().encoder):
+            raise InputError(
+                f"This run's encoder is {_shown(begun)}, and it stopped before its first round. "
+                "Start a new run: rows that were encoded stay cached."
+            )
+    elif encoder := progress.data_schema.encoder:
+        if name is None:
+            raise InputError(f"This run needs its encoder, {encoder}. Name it with --encoder.")
+        encoder.found_at(name)
+    elif name:
+        raise InputError("This run began without an encoder. Leave --encoder out.")
 
 
 def check_data(folder: RunFolder, now: Mapping[str, str], source: str) -> None:

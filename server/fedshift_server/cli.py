@@ -31,7 +31,7 @@ DEFAULTS = {
     "checkpoint_seconds": 0.0,
     "quorum": 0.5,
 }
-RESUME_MAY_CHANGE = ("quorum", "round_timeout", "track")
+RESUME_MAY_CHANGE = ("quorum", "round_timeout", "track", "encoder")
 
 folder_option = click.option(
     "--dir",
@@ -207,10 +207,12 @@ def _fresh(values: dict[str, Any]) -> Settings:
 
 
 def _resumed(earlier: RunFolder, values: dict[str, Any]) -> Settings:
-    from fedshift.runs.resuming import resumed_settings
+    from fedshift.runs.resuming import check_encoder, resumed_settings
 
     if earlier.finished:
         raise InputError(f"{earlier.path} is finished: there is nothing to resume.")
     for name in sorted(values.keys() - RESUME_MAY_CHANGE):
         raise InputError(f"A resumed run keeps its settings. Leave out --{dashed(name)}.")
-    return validated(Settings, resumed_settings(earlier).model_dump(), values)
+    settings = validated(Settings, resumed_settings(earlier).model_dump(), values)
+    check_encoder(earlier, settings.encoder)
+    return settings

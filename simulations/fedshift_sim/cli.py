@@ -10,10 +10,10 @@ from fedshift.settings import Settings
 from fedshift_sim.interrupts import resumable
 
 RESUME = "run: fedshift resume"
-# Where a run's data lie, and where it works.
+# Where a run's data and encoder lie, and where it works.
 MACHINE = (
-    "dataset", "partition", "data_dir", "workers", "threads", "device", "stack", "ray_address",
-    "track",
+    "dataset", "partition", "data_dir", "encoder", "workers", "threads", "device", "stack",
+    "ray_address", "track",
 )  # fmt: skip
 
 
@@ -44,7 +44,7 @@ def simulate(config: Path | None, out: Path | None, overwrite: bool, **flags: An
 def resume(run: Path, **flags: Any) -> None:
     """Finish the interrupted simulation in the folder RUN, from its last checkpoint.
 
-    If its data have moved, name their new place. Their content must be the same.
+    If its data or its encoder have moved, name their new place. Their content must be the same.
     """
     from fedshift.report import console
     from fedshift.runs.folder import RunFolder

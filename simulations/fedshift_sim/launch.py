@@ -8,7 +8,7 @@ from fedshift.errors import InputError
 from fedshift.runs.defaults import check_plugins
 from fedshift.runs.folder import RunFolder, fresh_path
 from fedshift.runs.records import Event
-from fedshift.runs.resuming import resumed_settings
+from fedshift.runs.resuming import check_encoder, resumed_settings
 from fedshift.settings import (
     DATASETS,
     Settings,
@@ -67,6 +67,7 @@ def resume(
         return
     check_handed(settings, OBJECT_SETTINGS, RESUME)
     _check_places(settings, given=machine)
+    check_encoder(folder, settings.encoder)
     check_installed(settings)
     with folder.locked():
         folder.write_settings(settings)
