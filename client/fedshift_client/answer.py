@@ -80,6 +80,8 @@ def _summary(
         worst_node_accuracy=None,
         federation_prior_error=None,
         backtest_error=backtest.error if backtest else None,
+        epsilon=node.account.spent if node.private else None,
+        delta=node.settings.delta if node.private else None,
         seconds=seconds,
         seconds_per_round=seconds / max(request.round, 1),
         bytes_sent=0,

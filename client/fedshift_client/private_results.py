@@ -15,6 +15,7 @@ from safetensors.numpy import save
 from fedshift import protocol
 from fedshift.data.sites import UNLABELLED
 from fedshift.errors import Refusal
+from fedshift.learning.private import check_model
 from fedshift.protocol import Outcome, RuleRequest
 from fedshift.runs.store import site_result_path, site_tallies_path
 from fedshift.shift.likelihood import normalised, uniform
@@ -32,7 +33,7 @@ FEWEST_DEVIATIONS = 4  # of the noise, that the labelled test rows must number f
 def ratio(node: Node, content: RecordDict) -> RecordDict:
     if (rule := protocol.body_of(content, RuleRequest).rule) is None:
         raise Refusal("Under --epsilon it estimates its mix only with the shared model.")
-    node.model.load(own_model(node, content))
+    _load(node, content)
 
     def answer(noise: float, random: Randomness) -> object:
         with np.errstate(all="ignore"):
@@ -55,15 +56,15 @@ def noised_mix(probs: Floats, noise: float, random: Randomness) -> Floats:
 
 
 def finish(node: Node, content: RecordDict) -> RecordDict:
-    _at_home(_finish, node, content)
+    _load(node, content)
 
     def answer(noise: float, random: Randomness) -> object:
-        node.model.load(own_model(node, content))
         labels = node.labels(node.site.test)
         right = (node.test_logits().argmax(axis=1) == labels)[labels != UNLABELLED]
         return with_noise(np.array([right.sum(), (~right).sum()]), noise, random).tolist()
 
     right, wrong = node.account.once("scores", answer)
+    _at_home(_finish, node, content)  # last, since it states all that the run spent
     if right + wrong < FEWEST_DEVIATIONS * sqrt(2) * node.account.budget.noise("scores"):
         return RecordDict()
     accuracy = min(max(right / (right + wrong), 0), 1)
@@ -73,6 +74,11 @@ def finish(node: Node, content: RecordDict) -> RecordDict:
 def deliver(node: Node, content: RecordDict) -> RecordDict:
     _at_home(_finish, node, content)
     return RecordDict()
+
+
+def _load(node: Node, content: RecordDict) -> None:
+    check_model(node.model, str(node.settings.model))
+    node.model.load(own_model(node, content))
 
 
 def _finish(node: Node, content: RecordDict) -> None:

@@ -1,18 +1,20 @@
 """A node's round under --epsilon. The method's hooks get noised counts and a noised model only."""
 
 import logging
+from dataclasses import replace
 from math import ceil, floor, log10
 
 import numpy as np
 from torch import Tensor
 
 from fedshift.aggregation.budget import Release
-from fedshift.learning.private import Privacy, check_model, train_privately
+from fedshift.learning.private import Privacy, check_model, rehearse, train_privately
 from fedshift.learning.training import Job, Recipe
 from fedshift.methods.method import NodeRound
 from fedshift.protocol import Instruction
 from fedshift.shift.weights import shares
 from fedshift.support.arrays import Floats
+from fedshift.support.randomness import Randomness
 from fedshift_client.node import Node
 
 PASSES = 20  # over the rows in a whole run, unless --batch-size asks for more
@@ -27,17 +29,19 @@ def trained_privately(
     steps = (settings.rounds or 1) * recipe.steps
     rate = sampling_rate(rows, settings.batch_size, steps)
     release = Release(account.budget.noise("training", rate, steps), rate, recipe.steps)
+    weighted = job.sampling_weights is not None or job.loss_weights is not None
+    offset = _logit_adjustment(node, turn) if weighted else np.zeros(node.classes)
+    counts, clip = turn.counts.astype(float), settings.clip or 1.0
+    privacy = Privacy(rate, clip, release.noise, rows, counts, offset, Randomness())
+    if not node.peers:
+        rehearse(node.model, job, recipe, privacy)
     if (random := account.train(release, told.server_round)) is None:
         logging.getLogger("flwr").warning(
             "Repeated rounds have used up this run's ε, so round %d leaves the model as it is.",
             told.server_round,
         )
         return job.start[None], job.start.new_zeros(1)
-    weighted = job.sampling_weights is not None or job.loss_weights is not None
-    offset = _logit_adjustment(node, turn) if weighted else np.zeros(node.classes)
-    counts, clip = turn.counts.astype(float), settings.clip or 1.0
-    privacy = Privacy(rate, clip, release.noise, rows, counts, offset, random)
-    vector, loss = train_privately(node.model, job, recipe, privacy)
+    vector, loss = train_privately(node.model, job, recipe, replace(privacy, randomness=random))
     return vector[None], vector.new_tensor([loss])
 
 

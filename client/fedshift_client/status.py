@@ -40,6 +40,10 @@ def status_lines(folder: Path) -> Iterator[str]:
         yield f"  {state:<12}{printable(run.path.name)}"
         if last and not finished:
             yield f"{'':<14}{last.time}  {last.text}"
+    if (ledger := Ledger.read(folder)).runs:
+        yield f"\nSpent under --epsilon: ε = {ledger.spent:.3g} at δ = {ledger.delta:.3g}"
+        for entry in ledger.runs:
+            yield f"  {entry.spent:<12.3g}{printable(entry.run)}"
     if (folder / LATEST).exists():
         yield f"\nLatest answer: {(folder / LATEST).resolve() / 'report.html'}"
 

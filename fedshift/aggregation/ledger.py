@@ -22,6 +22,7 @@ from fedshift.support.seeds import generator
 
 LEDGER = "ledger.json"
 CAPPED_DELTA = 1e-5  # the most that a run may ask of a site with a cap
+CAPPED_TOTAL_DELTA = 1e-3  # and that all its runs may add up to
 
 Answer = Callable[[float, Randomness], Any]  # from the noise and its source, to JSON values
 
@@ -31,6 +32,10 @@ class Account(Protocol):
 
     @property
     def budget(self) -> Budget: ...
+
+    @property
+    def spent(self) -> float:
+        """The ε of the run so far."""
 
     def once(self, purpose: Purpose, answer: Answer) -> Any:
         """The first answer that was given for this purpose. To repeat it spends nothing."""
@@ -46,6 +51,10 @@ class SeededAccount:
     budget: Budget
     seed: int
     name: str
+
+    @property
+    def spent(self) -> float:
+        return self.budget.spent_by_a_whole_run
 
     def once(self, purpose: Purpose, answer: Answer) -> Any:
         return answer(self.budget.noise(purpose), self._randomness(purpose))
@@ -121,6 +130,10 @@ class Ledger(BaseModel):
         if budget.delta > CAPPED_DELTA:
             raise Refusal(f"It allows no δ above {CAPPED_DELTA:g} (--max-epsilon). Lower --delta.")
         own = self.entry(run, budget)
+        if self.delta > CAPPED_TOTAL_DELTA * (1 + 1e-9):
+            raise Refusal(
+                f"Its runs would add up to a δ above {CAPPED_TOTAL_DELTA:g} (--max-epsilon)."
+            )
         others = sum(entry.spent for entry in self.runs if entry is not own)
         if others + budget.epsilon > cap * (1 + 1e-9) or not self._within(cap):
             left = max(math.floor((cap - others) * 1000) / 1000, 0)
@@ -143,6 +156,10 @@ class SiteAccount:
     run: str
     folder: Path
     cap: float | None = None
+
+    @property
+    def spent(self) -> float:
+        return Ledger.read(self.folder).entry(self.run, self.budget).spent
 
     def once(self, purpose: Purpose, answer: Answer) -> Any:
         with self._entry() as entry:

@@ -25,6 +25,7 @@ HIGHEST_LOSS, LOSS_LENGTH = 4.0, 0.2
 SENSITIVITY = float(np.hypot(1, LOSS_LENGTH))  # both lengths are in units of the clip
 GRADIENT_VALUES_AT_ONCE = 2**23
 INPUT_VALUES_AT_ONCE = 2**19
+TINY = float(np.finfo(np.float32).tiny)  # below it, numbers lose their precision
 
 RowLosses = Callable[[Tensor, Tensor], Tensor]  # from logits and labels
 _features = WeakKeyDictionary[batches.TrainingSet, batches.TrainingSet]()
@@ -97,6 +98,16 @@ def train_privately(
             optimiser.step(grads)
     trained = model.unpack(model.read(), model.layout.trainable)
     return model.overlay(job.start, trained), mean_loss
+
+
+def rehearse(model: FlatModel, job: Job, recipe: Recipe, privacy: Privacy) -> None:
+    """A step on a made-up row. Settings that fail on every row must fail without any rows too, or
+    the failure would show that the site has a row of one of the run's classes.
+    """
+    row = np.zeros((1, *job.data.features.shape[1:]), np.float32)
+    data = batches.TrainingSet.of(row, np.zeros(1, np.int64), len(privacy.counts), model.device)
+    for_certain = replace(privacy, rate=1.0, randomness=Randomness(np.random.default_rng(0)))
+    train_privately(model, replace(job, data=data), replace(recipe, steps=1), for_certain)
 
 
 def clipped_sums(
@@ -208,13 +219,16 @@ def _trained(model: FlatModel) -> list[nn.Module]:
 
 
 def _squares(rows: Tensor) -> Tensor:
-    lengths: Tensor = torch.linalg.vector_norm(rows.reshape(len(rows), -1), dim=1).double()
-    return lengths**2
+    """Never too small: weights can be chosen so that a square underflows and a product does not."""
+    rows = rows.reshape(len(rows), -1)
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=1).double()
+    return lengths**2 + TINY * rows.shape[1]
 
 
 def _factors(squares: Tensor, clip: float) -> Tensor:
     """Slightly short, for the rounding of float32."""
-    return (clip * (1 - 1e-4) / squares.sqrt()).clamp(max=1).nan_to_num(0).float()
+    factors = (clip * (1 - 1e-4) / squares.sqrt()).clamp(max=1)
+    return factors.where(factors > TINY, 0).float()
 
 
 def _finite(rows: Tensor, factors: Tensor) -> Tensor:

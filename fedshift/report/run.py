@@ -11,6 +11,7 @@ from fedshift.report.answer import answer_section
 from fedshift.report.classes import score_sections
 from fedshift.report.mixes import MOST_BARS, commonest_classes, mixes_plot, prevalence_plot
 from fedshift.report.page import Fragment, Plot, Section, write_page
+from fedshift.report.privacy import privacy_section
 from fedshift.report.scores import accuracy_plot, curves_plot
 from fedshift.report.site import write_site_page
 from fedshift.report.table import Table, counted, duration, score
@@ -51,6 +52,7 @@ def _totals_page(folder: RunFolder, summary: Summary, scores: Scores, pdf: bool)
         mix_section(results.nodes[0], results.classes, summary.nodes),
         scores_section(summary, scores),
         *score_sections(results, scores, settings),
+        privacy_section(summary, "coordinator"),
         Section("Training", _curves(folder, summary), folded=True),
         Section("Settings", [settings_table(settings, unused if scores.real_sites else ())], True),
     ]
@@ -76,6 +78,7 @@ def _owners_page(folder: RunFolder, summary: Summary, scores: Scores, pdf: bool)
         adapting_section(results, summary, scores, _backtest(folder, summary)),
         federating_section(results, scores),
         *score_sections(results, scores, settings),
+        privacy_section(summary, "simulation"),  # real sites would have sent none of the above
         Section("Notes on the run", [Fragment("notes.html", {"notices": notes})] if notes else []),
         Section("Scores by site", [*filter(None, [accuracy]), _node_table(results, scores)], True),
         Section("Training", training, folded=True),
@@ -107,6 +110,7 @@ def _researchers_page(folder: RunFolder, summary: Summary, scores: Scores, pdf: 
         Section("Class mixes", [mixes_plot(results), *([prevalence] if prevalence else [])]),
         Section("Accuracy", [accuracy or unscored]),
         *score_sections(results, scores, settings),
+        privacy_section(summary, "simulation"),
         Section("Prevalence by node", _prevalence_tables(results), folded=True),
         Section("Scores by node", [_node_table(results, scores)], folded=True),
         Section("Settings", [settings_table(settings)], folded=True),

@@ -4,6 +4,7 @@ from fedshift.methods import title_of
 from fedshift.report.answer import shares_table
 from fedshift.report.classes import score_sections
 from fedshift.report.page import Part, Section, write_page
+from fedshift.report.privacy import privacy_section
 from fedshift.report.shares import SiteAnswer, site_answers
 from fedshift.report.table import Table, counted, percent, score
 from fedshift.report.worth import backtest_text
@@ -31,6 +32,7 @@ def write_site_page(
             "How far to trust it", _trust(site, summary, scores.alone.get(site.node), backtest)
         ),
         *score_sections(results, scores, run),
+        privacy_section(summary, "site"),
         Section("Files", [_files(site)]),
         Section("Settings", [settings], folded=True),
     ]
