@@ -1,6 +1,7 @@
 """--epsilon from end to end: what a real site sends and spends, and what a planted row leaks."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -8,19 +9,27 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Context, Message, Metadata, RecordDict
+from PIL import Image
 from scipy import stats
 
-from fedshift import protocol
-from fedshift.aggregation.budget import SHARES
+import tiny_encoders
+from fedshift import protocol, secure_protocol
+from fedshift.aggregation.budget import SHARES, Budget
 from fedshift.aggregation.census import Census, census_sums
 from fedshift.aggregation.ledger import LEDGER, Ledger
+from fedshift.data.fitting import fitted
 from fedshift.data.schema import Schema
 from fedshift.data.sites import Site, whole
+from fedshift.data.sources import load_site
 from fedshift.data.tables.encoding import ColumnEncoding
-from fedshift.errors import InputError
+from fedshift.data.windows import Windows
+from fedshift.encoders.encoder import pinned
+from fedshift.errors import InputError, Refusal
 from fedshift.learning import private as steps
 from fedshift.models.flat import fresh_model
 from fedshift.protocol import Instruction, Plan, SurveyRequest, Update
+from fedshift.runs.folder import RunFolder
+from fedshift.runs.groups import read_card
 from fedshift.runs.store import CarriedStore
 from fedshift.settings import Settings
 from fedshift.shift.calibration import Calibrator
@@ -29,10 +38,16 @@ from fedshift.support.randomness import Randomness
 from fedshift_client import private, training
 from fedshift_client.app import HANDLERS, app
 from fedshift_client.node import Node
+from fedshift_client.status import status_lines
 from fedshift_client.terms import Terms
+from fedshift_server.rounds import Rounds
+from fedshift_sim import resume
 from fedshift_sim.flower_internals import allow_messages
+from real_sites import Sites
+from tables import patients, write_sites
 from tiny import distance, site
 
+MESSAGE_TYPE = r"(query|train|evaluate)(\.\w+)?"  # as Flower has them
 SETTINGS = {
     "epsilon": 1, "model": "linear", "rounds": 2, "local_steps": 2, "lr": 0.1, "clip": 1,
     "safeguards": True, "adapt": "prior", "device": "cpu",
@@ -60,7 +75,25 @@ QUESTIONS = [
     (protocol.FINISH, LAST),
     (protocol.DELIVER, LAST),
     (protocol.NOTICE, protocol.Notice(text="You are left out.")),
+    (protocol.ENCODE, protocol.EncodingRequest(call="1", seconds=1)),
 ]
+# Every field that a site sends. The other messages get a refusal, or an empty reply.
+NOISED = {
+    protocol.JOIN: {"disclosure/classes", "disclosure/columns/categories"},
+    protocol.SURVEY: {"sums/ranges", "sums/moments"},
+    protocol.CENSUS: {"sums/census"},
+    protocol.TRAIN: {"arrays/1.weight", "arrays/1.bias", "metrics/num-examples", "metrics/loss"},
+    protocol.RATIO: {"sums/test_prior"},
+    protocol.FINISH: {"sums/results/accuracy"},
+}
+PUBLIC = {"name": "a", "disclosure/columns/name": ["age", "sex"], "disclosure/shape": []}
+WITHHELD = {  # these hold the same at every site
+    "federation_size": None, "voucher": None, "disclosure/digest": "", "disclosure/file": "",
+    "disclosure/has_test_rows": True, "disclosure/has_unlabelled_rows": False,
+    "disclosure/timed": False, "disclosure/windows_encoding": False, "shapes": {},
+    "disclosure/value_range": [0, 0], "disclosure/any_image_shape": False,
+    "disclosure/columns/kind": ["numbers"] * 2, "disclosure/columns/filled": [False] * 2,
+}  # fmt: skip
 
 
 def content(plan, body=None):
@@ -89,9 +122,9 @@ class Hospital:
         self.config |= {"label": "y", "time": "day", "test_from": test_from}
         self.config |= Terms(**terms).node_config()
 
-    def ask(self, kind, body=None, run="first", **settings):
+    def ask(self, kind, body=None, run="first", schema=SCHEMA, **settings):
         allow_messages()
-        schema = None if kind in (protocol.JOIN, protocol.STATISTICS, protocol.SURVEY) else SCHEMA
+        schema = None if kind in (protocol.JOIN, protocol.STATISTICS, protocol.SURVEY) else schema
         plan = Plan(settings=Settings(**SETTINGS | settings), run=run, data_schema=schema)
         metadata = Metadata(1, "1", 1, 2, "", "", 0.0, 1e12, kind)
         message = Message(content(plan, body), metadata=metadata)
@@ -114,6 +147,28 @@ def fields(reply):
         for record, values in reply.content.items()
         for name, value in values.items()
     }
+
+
+def flattened(value, path=""):
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = {name: [each[name] for each in value] for name in value[0]}
+    if not (isinstance(value, dict) and value):
+        return {path[1:]: value}
+    return {k: v for name in value for k, v in flattened(value[name], f"{path}/{name}").items()}
+
+
+def test_a_new_message_or_field_has_to_be_listed_here(tmp_path):
+    constants = [v for module in (protocol, secure_protocol) for v in vars(module).values()]
+    kinds = {v for v in constants if isinstance(v, str) and re.fullmatch(MESSAGE_TYPE, v)}
+    # The steps of a secure sum carry keys, and never see a row.
+    assert kinds == {kind for kind, _ in QUESTIONS} | {secure_protocol.DEAL, secure_protocol.REVEAL}
+    sent = {kind: {} for kind, _ in QUESTIONS}
+    for (kind, _), reply in zip(QUESTIONS, Hospital(tmp_path).whole_run(), strict=True):
+        sent[kind] |= flattened(json.loads(reply.pop("config/body", "{}"))) | reply
+    for kind, told in sent.items():
+        assert told.keys() >= NOISED.get(kind, set())
+        rest = {k: v for k, v in told.items() if k not in {"", "error", *NOISED.get(kind, ())}}
+        assert rest == (PUBLIC | WITHHELD if kind == protocol.JOIN else {})
 
 
 def test_every_field_of_every_message_is_noised_public_or_withheld(tmp_path, monkeypatch):
@@ -153,7 +208,28 @@ def test_without_epsilon_the_same_walk_finds_the_rows(tmp_path):
         Hospital(tmp_path / str(n), n).whole_run(epsilon=None, clip=None) for n in (300, 415)
     )
     told = {kind for (kind, _), a, b in zip(QUESTIONS, one, two, strict=True) if a != b}
-    assert told == HANDLERS.keys() - {protocol.DELIVER, protocol.NOTICE}
+    assert told == HANDLERS.keys() - {protocol.DELIVER, protocol.NOTICE, protocol.ENCODE}
+
+
+def test_no_request_makes_a_reply_show_that_a_rare_class_is_there(tmp_path):
+    """The coordinator names that class alone, and asks for what would fail on a row of it."""
+    age, sex = COLUMNS
+    twice = (ColumnEncoding(name="sex"), sex)
+
+    def rare(*columns):
+        width = sum(column.width for column in columns)
+        return Schema(classes=("canary", "nobody"), shape=(width,), columns=columns)
+
+    def replies(hospital):
+        return [
+            hospital.ask(protocol.SURVEY, SurveyRequest(purpose="ranges", outline=rare(sex))),
+            hospital.ask(protocol.TRAIN, schema=rare(*twice)),
+            hospital.ask(protocol.TRAIN, schema=rare(age, sex), augment="shift"),
+        ]
+
+    without, with_it = Hospital(tmp_path / "a"), Hospital(tmp_path / "b", more="7,F,0,canary\n")
+    for one, other in zip(replies(without), replies(with_it), strict=True):
+        assert one.has_error() and fields(one) == fields(other)
 
 
 def test_a_repeated_question_is_free_and_a_repeated_round_is_not(tmp_path):
@@ -182,6 +258,117 @@ def test_the_cap_holds_over_runs(tmp_path):
     assert hospital.ledger.spent == pytest.approx(2, abs=0.01)
     assert "--max-epsilon" in refusal(run="third") and "--max-epsilon" in refusal(epsilon=0.9)
     assert not refusal(run="third", epsilon=0.5)
+
+
+def test_the_cap_also_bounds_delta(tmp_path):
+    ledger, budget = Ledger(), Budget(1, 1e-5)
+    for run in range(100):
+        ledger.check_cap(str(run), budget, cap=1000)
+    with pytest.raises(Refusal, match=r"δ above 0\.001"):
+        ledger.check_cap("one more", budget, cap=1000)
+
+
+def test_without_opacus_both_sides_say_how_to_get_it(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedshift.aggregation.budget.find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"fedshift\[privacy\]"):
+        run([site("a", [5, 5], [5, 5])], epsilon=1)
+    hospital = Hospital(tmp_path / "hospital")
+    assert "fedshift[privacy]" in hospital.ask(protocol.JOIN).error.reason
+    assert not hospital.ledger.runs
+
+
+class Stop(Exception):
+    pass
+
+
+def test_a_deployment_resumes_within_its_budget_and_each_side_states_it(tmp_path):
+    tables = {name: patients(400, seed) for seed, name in enumerate("ab")}
+    tables["a"]["outcome"][0] = "canary"
+    grid = Sites(write_sites(tmp_path / "data", **tables), tmp_path, label="outcome", id="code")
+    allow_messages()
+
+    def stop(event):
+        if event.kind == "round" and event.record.round == 2:
+            raise Stop
+
+    with pytest.raises(Stop):
+        grid.train(listener=stop, epsilon=4, rounds=4, local_steps=5, report=True)
+    first = Ledger.read(grid.folder("a")).runs[0]
+    folder = grid.train()
+    (entry,) = Ledger.read(grid.folder("a")).runs
+    assert first.spent < entry.spent <= folder.summary().epsilon <= 4
+    assert first.answers.items() <= entry.answers.items()
+    assert all(record.loss for record in folder.rounds())  # no round was left without budget
+    assert folder.summary().accuracy > 0.9 and folder.summary().adapted_accuracy is None
+    page, own = (
+        (p / "report.html").read_text() for p in (folder.path, grid.folder("a") / "latest")
+    )
+    assert "No site spent more than ε = 4" in page and "canary" not in page
+    assert "This site spent ε = 4" in own and "Left out 1 training row" in own
+    assert "ε = 4 at δ = 1e-05" in "".join(status_lines(grid.folder("a")))
+
+
+def test_a_simulation_resumes_to_the_same_model(run, tmp_path, monkeypatch):
+    whole_run, advance = run(sites(), epsilon=2, checkpoint_seconds=0), Rounds.advance
+
+    def stop(self, number, *more):
+        if number == 3:
+            raise Stop
+        advance(self, number, *more)
+
+    with monkeypatch.context() as patch, pytest.raises(Stop):
+        patch.setattr(Rounds, "advance", stop)
+        run(sites(), epsilon=2, checkpoint_seconds=0)
+    assert resume(tmp_path / "run-1").epsilon == whole_run.summary().epsilon
+    assert distance(whole_run, tmp_path / "run-1") == 0
+
+
+def scans(folder, count, odd):
+    """Bright on the left, or less so at the top. The first `odd` have sizes of their own."""
+    rng = np.random.default_rng(count)
+    for at in range(2 * count):
+        pixels = rng.integers(100, size=(16, 16), dtype=np.uint8)
+        pixels[:, :8] += 150
+        path = folder / ("train" if at < 1.8 * count else "test") / "xy"[at % 2] / f"{at}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(pixels.T // 3 if at % 2 else pixels)
+        (image.convert("RGB").resize((40 + at, 30)) if at < odd else image).save(path)
+
+
+def test_image_files_train_and_no_one_file_decides_their_shape(tmp_path):
+    scans(tmp_path / "data" / "a", 40, odd=1)
+    scans(tmp_path / "data" / "b", 5, odd=10)
+    allow_messages()
+    grid = Sites(tmp_path / "data", tmp_path)
+    folder = grid.train(epsilon=30, rounds=2)
+    told = [protocol.body_of(r.content, protocol.Introduction) for r in grid.replies[:2]]
+    assert [each.disclosure.shape for each in told] == [(1, 16, 16), (3, 64, 64)]
+    assert RunFolder(grid.folder("a") / "latest").summary().accuracy == 1
+
+    schema, site = read_card(folder.path).data_schema, load_site(grid.data / "a", "a", None, None)
+    for change in ({"windows": None}, {"windows": Windows()}, {"shape": (1, 999, 999)}):
+        with pytest.raises(Refusal, match="cannot be used"):
+            fitted(site, schema.model_copy(update=change))
+
+
+def test_a_head_is_trained_on_an_encoders_features(run, tmp_path):
+    encoder = str(tiny_encoders.timm_encoder(tmp_path / "timm"))
+    scans(tmp_path / "data" / "a", 40, odd=1)
+    folder = run(dataset=str(tmp_path / "data"), encoder=encoder, epsilon=30, local_steps=10)
+    assert folder.summary().adapted_accuracy == 1
+
+
+def test_a_real_site_encodes_text_only_with_an_encoder_that_it_has_checked(tmp_path):
+    encoder, table = str(tiny_encoders.text_encoder(tmp_path / "bert")), patients(100)
+    notes = {"note": [("a b c", "x y z")[at % 2] for at in range(100)]}
+    data = write_sites(tmp_path / "data", a=notes | {"outcome": table["outcome"]})
+    allow_messages()
+    config = {"label": "outcome", "reading": '{"text": "note"}'}
+    grid = Sites(data, tmp_path, **config, **Terms(allow={encoder}).node_config())
+    folder = grid.train(epsilon=30, rounds=2, text="note", encoder=encoder)
+    assert folder.summary().accuracy > 0.9
+    with pytest.raises(InputError, match="wrongly"):
+        pinned(encoder).model_copy(update={"width": 3}).check()
 
 
 def test_nothing_leaves_unless_the_ledger_has_it(tmp_path, monkeypatch):
@@ -277,7 +464,10 @@ def test_a_simulation_learns_states_its_epsilon_and_combines_with_secure(run, ex
     summary = json.loads((plain.path / "summary.json").read_text())
     assert 1.98 < summary["epsilon"] <= 2 and summary["delta"] == 1e-5
     assert summary["adapted_accuracy"] > 0.9 and summary["prevalence_error"] < 0.05
+    exchanges.clear()
     assert distance(plain, run(sites(), epsilon=2, secure=True)) < 1e-4
+    records = {name for _, replies in exchanges for r in replies for name in r.content}
+    assert records == {"config", "masked"}
 
 
 @pytest.mark.parametrize("method", ["fedavg", "fedprox", "scaffold", "fedlc", "local"])

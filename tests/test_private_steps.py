@@ -13,6 +13,7 @@ from torch import nn
 
 from fedshift.aggregation.budget import OF_TEST_ROWS, OF_TRAINING_ROWS, Budget, Release
 from fedshift.data import rough_schema, survey
+from fedshift.data.fitting import fitted
 from fedshift.data.public_schema import PublicSchema
 from fedshift.data.schema import Schema, encode
 from fedshift.data.sites import Site, whole
@@ -114,6 +115,14 @@ def test_the_clipped_sum_is_that_of_each_row_alone(name):
         assert torch.cat([part.flatten() for part in sums]).norm() <= clip
 
 
+def test_weights_chosen_to_underflow_do_not_escape_the_clip():
+    """The gradient at the logits is 1e-25, whose square float32 lacks, and the row is 1e19."""
+    model = fresh_model("linear", (1,), 2, 0, CPU)
+    row, label = torch.tensor([[1e19]]), torch.tensor([0])
+    sums, _ = private.clipped_sums(model, row, label, lambda z, _: 1e-25 * z[:, 0], clip=1e-9)
+    assert 0 < torch.cat([part.flatten() for part in sums]).double().norm() <= 1e-9
+
+
 def one_step(model, features, rate, noise, random):
     data = TrainingSet.of(features, np.zeros(len(features), np.int64), 2, CPU)
     start = torch.zeros_like(model.read())
@@ -171,7 +180,7 @@ def surveyed(rows, epsilon, public=None):
     schema, words = rough_schema.outline({"one": told}, public)
 
     def noised(sums, purpose):
-        exact, noise = sums(survey.fitted(site, schema).train, schema), budget.noise(purpose)
+        exact, noise = sums(fitted(site, schema).train, schema), budget.noise(purpose)
         return exact + noise * random.normal(*exact.shape), noise
 
     schema = rough_schema.with_ranges(schema, words, *noised(survey.range_sums, "ranges"), public)
@@ -243,5 +252,5 @@ def test_a_public_schema_serves_where_the_rows_are_too_few(tmp_path):
 def test_a_word_among_numbers_raises_no_error_that_would_show_it():
     rows = table(20)
     schema = Schema(classes=("a", "b"), shape=(1,), columns=(ColumnEncoding(name="sex"),))
-    site = survey.fitted(Site("one", rows, replace(rows)), schema)
+    site = fitted(Site("one", rows, replace(rows)), schema)
     assert len(site.train) == 19 and not encode(site.test, schema).any()

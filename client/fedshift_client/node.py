@@ -11,7 +11,7 @@ from safetensors.numpy import load, save
 
 from fedshift.aggregation.budget import Budget
 from fedshift.aggregation.ledger import Account, SeededAccount, SiteAccount
-from fedshift.data import survey
+from fedshift.data.fitting import fitted
 from fedshift.data.schema import Schema, encode, encode_labels
 from fedshift.data.sites import UNLABELLED, Rows, Site
 from fedshift.methods.method import Method
@@ -55,7 +55,7 @@ class Node:
     def __post_init__(self) -> None:
         self.as_read = self.site
         if self.private and self.plan.data_schema:
-            self.site = survey.fitted(self.site, self.plan.data_schema)
+            self.site = fitted(self.site, self.plan.data_schema)
 
     @property
     def private(self) -> bool:

@@ -13,6 +13,7 @@ from fedshift import protocol
 from fedshift.aggregation.census import census_sums
 from fedshift.data import survey
 from fedshift.data.description import Disclosure
+from fedshift.data.fitting import fitted
 from fedshift.data.splits import Cut
 from fedshift.errors import InputError, Refusal
 from fedshift.protocol import Introduction, SurveyRequest
@@ -35,8 +36,8 @@ HANDLERS = {
 
 # What each reply discloses, for the site's operator.
 DISCLOSURES = {
-    protocol.JOIN: "The site's name, and its column names or the shape of its rows. The class and "
-    "category names that many rows share, chosen by noised counts.",
+    protocol.JOIN: "The site's name, and its column names or the shape of its arrays. The class "
+    "names, category names and image size that many rows share, chosen by noised counts.",
     protocol.SURVEY: "Noised counts of numbers by their size, and noised means and variances.",
     protocol.CENSUS: "Noised counts of training rows by class.",
     protocol.TRAIN: "The model after steps on clipped and noised gradients, a noised loss, and a "
@@ -62,13 +63,16 @@ def handler_for(node: Node, message_type: str) -> str:
             "--epsilon cannot hold: it splits its rows at a share, so one row can move others "
             "across the split. It must start with a time as --test-from."
         )
+    if not node.peers and node.plan.data_schema and node.schema.encoder:
+        node.schema.encoder.check()  # now, and not once a row needs it
     return HANDLERS[message_type]
 
 
 def join(node: Node, content: RecordDict) -> RecordDict:
     def answer(noise: float, random: Randomness) -> object:
         stray_chance = node.account.budget.stray_chance
-        return survey.introduce(node.site, noise, stray_chance, random).model_dump(mode="json")
+        told = survey.introduce(node.site, noise, stray_chance, random, real=not node.peers)
+        return told.model_dump(mode="json")
 
     told = Disclosure.model_validate(node.account.once("names", answer))
     if node.peers and node.settings.dataset in DATASETS:  # everyone knows their classes
@@ -81,7 +85,9 @@ def join(node: Node, content: RecordDict) -> RecordDict:
 
 def measure(node: Node, content: RecordDict) -> RecordDict:
     request = protocol.body_of(content, SurveyRequest)
-    rows = survey.fitted(node.site, request.outline).train
+    if request.outline.encoder or not survey.standards(request.outline)[0]:
+        raise Refusal("It was asked to measure numbers, and the schema has none.")
+    rows = fitted(node.site, request.outline).train
     exact = survey.range_sums if request.purpose == "ranges" else survey.moment_sums
     noised = node.account.once(
         request.purpose, lambda *how: with_noise(exact(rows, request.outline), *how).tolist()

@@ -25,6 +25,7 @@ from fedshift_client import evaluation
 from fedshift_client.node import Node
 from fedshift_client.private import with_noise
 from fedshift_client.training import own_model
+from fedshift_client.visits import journal_of
 
 EM_STEPS = 5
 FEWEST_DEVIATIONS = 4  # of the noise, that the labelled test rows must number for an accuracy
@@ -82,6 +83,12 @@ def _load(node: Node, content: RecordDict) -> None:
 
 
 def _finish(node: Node, content: RecordDict) -> None:
+    if not node.peers and (dropped := len(node.as_read.train) - len(node.site.train)):
+        journal_of(node).write(
+            "warning",
+            f"Left out {dropped:,} training row{'s' * (dropped > 1)}: under --epsilon, the run "
+            "lacks the classes that are too rare to be named. --public-schema can name them.",
+        )
     exact = evaluation.finish(node, content)
     if node.peers:  # a real site has a whole folder of its own
         outcome = protocol.body_of(exact, Outcome).model_dump_json(indent=2)

@@ -1,7 +1,7 @@
 """Folders of images: CLASS/NAME.jpg, or NAME.jpg for an image without a label."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -144,8 +144,12 @@ def _is_image(name: str) -> bool:
 
 def _shape_for(files: Pictures) -> tuple[int, int, int]:
     count = len(files.images)
-    sample = range(0, count, -(-count // IMAGES_THAT_SET_THE_SHAPE))
-    shapes = {own_shape(files.path(row)) for row in sample}
+    return usual_shape(map(files.path, range(0, count, -(-count // IMAGES_THAT_SET_THE_SHAPE))))
+
+
+def usual_shape(paths: Iterable[str]) -> tuple[int, int, int]:
+    """Their own, if they all have one that is not too large."""
+    shapes = set(map(own_shape, paths))
     (height, width), *others = {shape[1:] for shape in shapes}
     if others or max(width, height) > LONGEST_SIDE_KEPT:
         width = height = COMMON_SIDE

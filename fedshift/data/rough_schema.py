@@ -16,6 +16,7 @@ from fedshift.data.public_schema import PublicSchema
 from fedshift.data.schema import Schema, check_shape
 from fedshift.data.survey import EDGES, shares_one_range, standards
 from fedshift.data.tables.encoding import ColumnEncoding
+from fedshift.data.windows import EIGHT_BITS, Windows
 from fedshift.errors import InputError
 from fedshift.support.arrays import Floats
 from fedshift.support.spelling import key, listed, natural_order
@@ -24,12 +25,16 @@ SURE, LIKELY = 4.2, 2.0  # deviations: of any among some hundred bins, and of on
 CURE = "Name them in --public-schema, or raise --epsilon."
 # Of a column that the range was all that is known about, in units of half that range.
 USUAL_VARIANCE, MEAN_SPREAD = 0.2, 0.5
+# No site tells of its images' depths. An encoder needs 8 bits, so each deep image is stretched.
+AS_STORED, EACH_ITS_OWN = Windows(by_depth=(EIGHT_BITS,) * 3), Windows(by_image=True)
 
 Range = tuple[float, float]
 Words = dict[str, tuple[str, ...]]  # each column's categories
 
 
-def outline(sites: Mapping[str, Disclosure], public: PublicSchema) -> tuple[Schema, Words]:
+def outline(
+    sites: Mapping[str, Disclosure], public: PublicSchema, encoded: bool = False
+) -> tuple[Schema, Words]:
     """The classes, and as numbers the columns that all sites have."""
     told = [site for _, site in sorted(sites.items())]
     named = set(one_spelling(Counter(name for site in told for name in site.classes)).values())
@@ -37,10 +42,13 @@ def outline(sites: Mapping[str, Disclosure], public: PublicSchema) -> tuple[Sche
     classes = public.classes or (told[0].classes if alike else (*sorted(named, key=natural_order),))
     if len(classes) < 2:
         raise InputError(f"Fewer than two classes are common enough to be named. {CURE}")
-    first = next((site for site in told if site.classes), told[0])
+    first = min(told, key=lambda site: (site.any_image_shape, not site.classes))
     if not first.columns:
-        size = first.shape[0]
-        schema = Schema(classes=classes, shape=first.shape, mean=[0] * size, scale=[1] * size)
+        shape, size = first.shape, first.shape[0]
+        windows = (EACH_ITS_OWN if encoded else AS_STORED) if len(shape) == 3 else None
+        schema = Schema(
+            classes=classes, shape=shape, mean=[0] * size, scale=[1] * size, windows=windows
+        )
         words: Words = {}
     else:
         words = _words([site for site in told if site.columns], public)

@@ -4,23 +4,22 @@ One row moves each of these sums by a vector no longer than 1, whatever the othe
 nothing here looks at a column's `kind`, which all its cells decide together.
 """
 
+import json
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from math import sqrt
 
 import numpy as np
 
 from fedshift.data.description import Disclosure
 from fedshift.data.limits import MOST_CATEGORIES
-from fedshift.data.schema import Schema, check_shape, encode_labels
+from fedshift.data.schema import Schema
 from fedshift.data.sites import Rows, Site
 from fedshift.data.tables.columns import NO_NUMBER, NO_WORD, Column, FeatureTable
 from fedshift.data.tables.encoding import ColumnForm
-from fedshift.errors import InputError
 from fedshift.support.arrays import Floats, Ints
 from fedshift.support.randomness import Randomness
-from fedshift.support.spelling import key, natural_order
+from fedshift.support.spelling import natural_order
 
 # Numbers are counted between these edges, which are 0 and the powers of two on either side of it.
 POWERS = 2.0 ** np.arange(-20, 44)
@@ -29,16 +28,28 @@ BINS = len(EDGES)  # the last counts the cells without a number
 MOST_SEPARATE_RANGES = 64  # a longer vector's features share one
 CLASS_WEIGHT, WORDS_WEIGHT = sqrt(2 / 3), sqrt(1 / 3)
 ROWS_AT_A_TIME = 1024
+SHAPE, COMMON_SHAPE = "shape", "[3, 64, 64]"  # for image files of which too few have one shape
 
 
-def introduce(site: Site, noise: float, stray_chance: float, random: Randomness) -> Disclosure:
-    """The form of the site's files, and the names whose noised weight passes `threshold`."""
+def introduce(
+    site: Site, noise: float, stray_chance: float, random: Randomness, real: bool = True
+) -> Disclosure:
+    """The form of the site's files, and the names whose noised weight passes `threshold`.
+
+    One image file can change the shape that a site reads all in, so shapes are treated as names.
+    Only a `real` site does that: a simulation's files may lie on another machine.
+    """
     rows, pool = site.train, site.train.pool
     columns = list(pool.columns.values()) if isinstance(pool, FeatureTable) else []
-    weights = name_weights(rows)
+    by_vote = real and rows.files is not None and isinstance(pool, np.ndarray)
+    weights = name_weights(rows, by_vote)
     noised = np.array(list(weights.values())) + noise * random.normal(len(weights))
-    least = threshold(noise, stray_chance, len(columns))
-    passed = [name for name, weight in zip(weights, noised, strict=True) if weight > least]
+    least = threshold(noise, stray_chance, len(columns) + by_vote)
+    passed = {name: weight for name, weight in zip(weights, noised, strict=True) if weight > least}
+    shape = () if isinstance(pool, FeatureTable) else pool.shape[1:]
+    if by_vote:
+        votes = {name: weight for (where, name), weight in passed.items() if where == SHAPE}
+        shape = json.loads(max(votes, key=votes.__getitem__, default=COMMON_SHAPE))
 
     def names_in(column: str | None) -> tuple[str, ...]:
         found = sorted((name for where, name in passed if where == column), key=natural_order)
@@ -47,7 +58,7 @@ def introduce(site: Site, noise: float, stray_chance: float, random: Randomness)
     return Disclosure(
         classes=names_in(None),
         columns=tuple(ColumnForm(name=c.name, categories=names_in(c.name)) for c in columns),
-        shape=() if isinstance(pool, FeatureTable) else pool.shape[1:],
+        shape=shape,
         any_image_shape=rows.files is not None,
         # The same at every site, since a single row could change the true ones.
         digest="",
@@ -57,19 +68,18 @@ def introduce(site: Site, noise: float, stray_chance: float, random: Randomness)
     )
 
 
-def name_weights(rows: Rows) -> dict[tuple[str | None, str], float]:
+def name_weights(rows: Rows, with_shapes: bool = False) -> dict[tuple[str | None, str], float]:
     """By column and word, with None for the labels. A row's words share one weight."""
     weights: Counter[tuple[str | None, str]] = Counter()
-    columns = rows.pool.columns.values() if isinstance(rows.pool, FeatureTable) else ()
-    codes = [(c, _word_codes(c, rows.picked)) for c in columns if c.codes is not None]
-    words = sum((own != NO_WORD for _, own in codes), np.zeros(len(rows)))
+    columns = _shapes(rows) if with_shapes else _words(rows)
+    words = sum((own != NO_WORD for *_, own in columns), np.zeros(len(rows)))
     for_class = np.where(words > 0, CLASS_WEIGHT, 1.0)
     for label, weight in enumerate(np.bincount(rows.labels, for_class).tolist()):
         weights[None, rows.classes[label]] += weight
-    for column, own in codes:
+    for column, names, own in columns:
         filled = own != NO_WORD
         totals = np.bincount(own[filled], WORDS_WEIGHT / np.sqrt(words[filled])).tolist()
-        weights.update({(column.name, column.words[code]): w for code, w in enumerate(totals)})
+        weights.update({(column, names[code]): w for code, w in enumerate(totals)})
     return {name: weight for name, weight in weights.items() if weight}
 
 
@@ -125,32 +135,20 @@ def range_count(schema: Schema) -> int:
     return 2 if shares_one_range(schema) else schema.shape[0]
 
 
-def fitted(site: Site, schema: Schema) -> Site:
-    """The site as `schema` can encode it. An error about one row would give that row away, so
-    training rows of other classes are left out, and a word among numbers is a blank.
-    """
-    known = np.flatnonzero(encode_labels(site.train, schema) < len(schema.classes))
-    train, test = (_fitted(rows, schema) for rows in (site.train.subset(known), site.test))
-    return replace(site, train=train, test=test)
+def _words(rows: Rows) -> list[tuple[str, Sequence[str], Ints]]:
+    """Each column's name, its words, and which of them each row has."""
+    columns = rows.pool.columns.values() if isinstance(rows.pool, FeatureTable) else ()
+    return [(c.name, c.words, _word_codes(c, rows.picked)) for c in columns if c.codes is not None]
 
 
-def _fitted(rows: Rows, schema: Schema) -> Rows:
-    if rows.files is not None:
-        from fedshift.data.images import in_shape
+def _shapes(rows: Rows) -> list[tuple[str, Sequence[str], Ints]]:
+    """The shapes of image files, as if they were a column."""
+    from fedshift.data.images import usual_shape
 
-        rows = in_shape(rows, schema.shape)
-    # Checked here, where the outcome is the same with any rows and with none.
-    check_shape(() if isinstance(rows.pool, FeatureTable) else rows.pool.shape[1:], schema, "It")
-    widths = {sum(c.width for c in schema.columns)} - {0} or {len(schema.mean), len(schema.scale)}
-    if widths != {schema.shape[0]} or schema.integers or (schema.columns and schema.shape[1:]):
-        raise InputError("The run's schema cannot be used under --epsilon.")
-    if not isinstance(rows.pool, FeatureTable):
-        return rows
-    columns = {}
-    for encoding in schema.columns:
-        column = rows.pool.columns.get(key(encoding.name), Column(encoding.name, "numbers"))
-        columns[key(encoding.name)] = column if encoding.categories else replace(column, codes=None)
-    return replace(rows, pool=replace(rows.pool, columns=columns))
+    assert rows.files is not None
+    own = [json.dumps(usual_shape([rows.files.path(row)])) for row in rows.picked.tolist()]
+    shapes, codes = np.unique(np.array(own, str), return_inverse=True)
+    return [(SHAPE, shapes.tolist(), codes)]
 
 
 def _word_codes(column: Column, rows: Ints) -> Ints:
@@ -171,6 +169,7 @@ def _chunks(rows: Rows, schema: Schema) -> Iterator[Floats]:
             names = [column.name for column in schema.columns if not column.categories]
             values = np.array([rows.pool.column(name).numbers_at(picked) for name in names]).T
         else:
+            assert isinstance(rows.pool, np.ndarray)
             values = rows.pool[picked]
         yield values.astype(float).reshape(len(picked), values.shape[1], -1)
 

@@ -58,6 +58,11 @@ class Encoder(BaseModel):
             )
         return folder
 
+    def check(self) -> None:
+        """That it is allowed, is there, and is what it is said to be."""
+        if _form(self.folder(), self.name, self.digest) != (self.takes, self.width):
+            raise InputError(f"The run describes the encoder {self} wrongly.")
+
     def found_at(self, name: str) -> "Encoder":
         """The same encoder, under another name or in another folder."""
         if name == self.name:
@@ -73,7 +78,15 @@ def pinned(name: str, tuned: int = 0) -> Encoder:
     """What `name` stands for now. Only the first call for an encoder imports its library."""
     permit(name, "encoder")
     folder = fetch(name)
-    digest, cache = content_digest(folder), Cache("encoders")
+    digest = content_digest(folder)
+    takes, width = _form(folder, name, digest)
+    found = {"name": name, "revision": _revision(name, folder), "digest": digest, "tuned": tuned}
+    return Encoder.model_validate(found | {"takes": takes, "width": width})
+
+
+def _form(folder: Path, name: str, digest: str) -> tuple[str, int]:
+    """What it takes, and its width."""
+    cache = Cache("encoders")
     if (form := cache.get([digest.encode()]).get(digest.encode())) is None:
         from fedshift.encoders.networks import load_network
 
@@ -81,8 +94,7 @@ def pinned(name: str, tuned: int = 0) -> Encoder:
         form = f"{network.takes} {network.width}".encode()
         cache.put({digest.encode(): form})
     takes, width = form.decode().split()
-    found = {"name": name, "revision": _revision(name, folder), "digest": digest, "tuned": tuned}
-    return Encoder.model_validate(found | {"takes": takes, "width": width})
+    return takes, int(width)
 
 
 @lru_cache(maxsize=1)

@@ -135,7 +135,9 @@ class Coordinator:
                 checks.check_room(settings, self.rounds, self.folder.path)
             for warning in checks.warnings(self.rounds.method, census, schema.classes):
                 federation.warn(warning)
-        if schema.encoder and settings.epsilon is None:  # the time taken would tell a site's size
+        if schema.encoder and settings.epsilon is not None:  # progress would count a site's rows
+            self._stage(f"The first round takes longer: it encodes with {schema.encoder}")
+        elif schema.encoder:
             self._stage(f"Encoding with {schema.encoder}")
             for share in encoding(federation):
                 self._tell(Event(kind="stage", text=f"Encoding: {share:.0%}", share=share))
@@ -148,8 +150,9 @@ class Coordinator:
     def _train(self) -> None:
         settings, rounds = self.settings, self.settings.rounds or 0
         last_saved = -math.inf
-        # Sites refuse to repeat a secure round with other sites, so a resume must not go back.
-        pause = 0 if settings.secure and not self.simulated else settings.checkpoint_seconds
+        # A resume must not go back: sites refuse to repeat a secure round with other sites, and a
+        # private one spends again.
+        pause = 0 if settings.withholds and not self.simulated else settings.checkpoint_seconds
         for number in range(self.progress.round + 1, rounds + 1):
             self._roll_call()
             if self.estimation.before_round(number):

@@ -7,7 +7,6 @@ from flwr.app import RecordDict
 
 from fedshift import protocol
 from fedshift.data.schema import Schema
-from fedshift.data.windows import EIGHT_BITS, Windows
 from fedshift.encoders.encoder import pinned
 from fedshift.errors import InputError
 from fedshift.settings import TEXT_ENCODER, Settings
@@ -24,11 +23,6 @@ SHAPES = {"done": (2,)}
 def with_encoder(schema: Schema, settings: Settings) -> Schema:
     """The schema of a new run, once it has all that the settings add to what the sites agreed."""
     images, name = len(schema.shape) == 3, settings.encoder
-    if images and schema.windows is None:  # under --epsilon, no site tells of its images' depths
-        unchanged = Windows(by_depth=(EIGHT_BITS, EIGHT_BITS, EIGHT_BITS))
-        schema = schema.model_copy(
-            update={"windows": Windows(by_image=True) if name else unchanged}
-        )
     if name is None:
         return schema
     if settings.text and key(settings.text) not in {key(column.name) for column in schema.columns}:

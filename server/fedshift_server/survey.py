@@ -8,9 +8,10 @@ from fedshift import protocol
 from fedshift.aggregation.budget import Budget
 from fedshift.data import rough_schema, survey
 from fedshift.data.description import Disclosure
-from fedshift.data.public_schema import PublicSchema
+from fedshift.data.public_schema import Bounds, PublicSchema
 from fedshift.data.schema import Schema
 from fedshift.data.tables.encoding import ColumnEncoding
+from fedshift.encoders.encoder import pinned
 from fedshift.errors import InputError
 from fedshift.protocol import SurveyRequest
 from fedshift.settings import DATASETS, Settings
@@ -20,14 +21,19 @@ from fedshift_server.federation import Federation, Member
 from fedshift_server.queries import checked_sums
 
 Introduced = Mapping[Member, Disclosure]
+TEXT_LENGTHS = Bounds(min=0, max=9)  # as logarithms
 
 
 class Survey:
     def __init__(self, federation: Federation, settings: Settings, resumed: bool = False) -> None:
         assert settings.epsilon is not None
         self.federation, self.budget = federation, Budget(settings.epsilon, settings.delta)
-        # Read before any site spends, in case it has a mistake.
+        # Both are read before any site spends, in case they have a mistake.
         self.public = PublicSchema.read(None if resumed else settings.public_schema)
+        self._encoder = None if resumed or not settings.encoder else pinned(settings.encoder)
+        if settings.text:  # so that no noise can drop the column
+            columns = {settings.text: TEXT_LENGTHS} | self.public.columns
+            self.public = self.public.model_copy(update={"columns": columns})
         self._simulated = federation.timeout is None
         self._known_classes = self.public.classes or (
             self._simulated and settings.dataset in DATASETS
@@ -49,13 +55,10 @@ class Survey:
 
     def schema(self, introduced: Introduced) -> Schema:
         members, warn = sorted(introduced, key=lambda member: member.name), self.federation.warn
-        outline, words = rough_schema.outline({m.name: introduced[m] for m in members}, self.public)
-        request = SurveyRequest(purpose="ranges", outline=outline)
-        total, noise = self._ask(members, request, (survey.range_count(outline), survey.BINS))
-        schema = rough_schema.with_ranges(outline, words, total, noise, self.public)
-        if numeric := len(survey.standards(schema)[0]):
-            request = SurveyRequest(purpose="moments", outline=schema)
-            schema = rough_schema.with_moments(schema, *self._ask(members, request, (3, numeric)))
+        told = {member.name: introduced[member] for member in members}
+        schema, words = rough_schema.outline(told, self.public, bool(self._encoder))
+        if words or not self._encoder:  # an image's features need no statistics
+            schema = self._measured(members, schema, words)
         if not self._known_classes:
             noise, chance = self.budget.noise("names"), self.budget.stray_chance
             least = survey.threshold(noise, chance, len(words))
@@ -75,6 +78,17 @@ class Survey:
                 "A simulation draws its noise from --seed, and reports each site's exact results. "
                 "It shows what privacy costs, but its run folder is not private."
             )
+        return schema
+
+    def _measured(
+        self, members: Sequence[Member], outline: Schema, words: rough_schema.Words
+    ) -> Schema:
+        request = SurveyRequest(purpose="ranges", outline=outline)
+        total, noise = self._ask(members, request, (survey.range_count(outline), survey.BINS))
+        schema = rough_schema.with_ranges(outline, words, total, noise, self.public)
+        if numeric := len(survey.standards(schema)[0]):
+            request = SurveyRequest(purpose="moments", outline=schema)
+            return rough_schema.with_moments(schema, *self._ask(members, request, (3, numeric)))
         return schema
 
     def _ask(
