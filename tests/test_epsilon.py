@@ -23,10 +23,11 @@ from fedshift.data.sites import Site, whole
 from fedshift.data.sources import load_site
 from fedshift.data.tables.encoding import ColumnEncoding
 from fedshift.data.windows import Windows
+from fedshift.deployment import signing
 from fedshift.encoders.encoder import pinned
 from fedshift.errors import InputError, Refusal
 from fedshift.learning import private as steps
-from fedshift.models.flat import fresh_model
+from fedshift.models.flat import FlatModel, fresh_model
 from fedshift.protocol import Instruction, Plan, SurveyRequest, Update
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.groups import read_card
@@ -35,9 +36,10 @@ from fedshift.settings import Settings
 from fedshift.shift.calibration import Calibrator
 from fedshift.shift.rule import Rule
 from fedshift.support.randomness import Randomness
-from fedshift_client import private, training
+from fedshift_client import private, private_results, training
 from fedshift_client.app import HANDLERS, app
 from fedshift_client.node import Node
+from fedshift_client.secure import Masker
 from fedshift_client.status import status_lines
 from fedshift_client.terms import Terms
 from fedshift_server.rounds import Rounds
@@ -160,7 +162,7 @@ def flattened(value, path=""):
 def test_a_new_message_or_field_has_to_be_listed_here(tmp_path):
     constants = [v for module in (protocol, secure_protocol) for v in vars(module).values()]
     kinds = {v for v in constants if isinstance(v, str) and re.fullmatch(MESSAGE_TYPE, v)}
-    # The steps of a secure sum carry keys, and never see a row.
+    # The steps of a secure sum have the next test.
     assert kinds == {kind for kind, _ in QUESTIONS} | {secure_protocol.DEAL, secure_protocol.REVEAL}
     sent = {kind: {} for kind, _ in QUESTIONS}
     for (kind, _), reply in zip(QUESTIONS, Hospital(tmp_path).whole_run(), strict=True):
@@ -169,6 +171,45 @@ def test_a_new_message_or_field_has_to_be_listed_here(tmp_path):
         assert told.keys() >= NOISED.get(kind, set())
         rest = {k: v for k, v in told.items() if k not in {"", "error", *NOISED.get(kind, ())}}
         assert rest == (PUBLIC | WITHHELD if kind == protocol.JOIN else {})
+
+
+def test_secure_sums_add_only_keys_and_mask_only_what_was_noised(tmp_path, monkeypatch):
+    data = write_sites(tmp_path / "data", a=patients(300), b=patients(400, 1))
+    for name in "ab":
+        (tmp_path / f"{name}.key").write_text(signing.private_text(signing.new_key()))
+    kinds, masked, mask = [], {}, Masker.mask
+
+    def before(name, message):
+        kinds.append(message.metadata.message_type)
+        grid.config["key"] = str(tmp_path / f"{name}.key")
+
+    def watched(self, kind, config, sums):
+        masked.setdefault(kind, {}).update(sums)  # b answers last
+        return mask(self, kind, config, sums)
+
+    monkeypatch.setattr(Masker, "mask", watched)
+    terms = Terms(require_secure=True, max_epsilon=8).node_config()
+    grid = Sites(data, tmp_path, before, label="outcome", id="code", **terms)
+    allow_messages()
+    assert grid.train(epsilon=8, secure=True, rounds=2, local_steps=2).summary().epsilon <= 8
+
+    sent = {kind: set() for kind in kinds}
+    for kind, reply in zip(kinds, grid.replies, strict=True):
+        sent[kind] |= fields(reply).keys()
+    assert sent == {kind: {"masked/vector", "config/shapes"} for kind in NOISED} | {
+        protocol.JOIN: {"config/body"},
+        secure_protocol.DEAL: {"config/deal"},
+        secure_protocol.REVEAL: {"config/deal", "config/shares"},
+    }
+    joined = flattened(json.loads(fields(grid.replies[0])["config/body"]))
+    keys = {"voucher/key", "voucher/identity", "voucher/signature"}
+    assert joined.keys() == {*PUBLIC, *WITHHELD, *NOISED[protocol.JOIN], *keys} - {"voucher"}
+    assert joined["shapes"] == {}
+    for kind in masked.keys() - {protocol.TRAIN}:
+        assert {f"sums/{name}" for name in masked[kind]} == NOISED[kind]
+    answers = Ledger.read(grid.folder("b")).runs[0].answers
+    assert masked[protocol.SURVEY]["moments"].tolist() == answers["moments"]
+    assert masked[protocol.RATIO]["test_prior"].tolist() == answers["ratio"]
 
 
 def test_every_field_of_every_message_is_noised_public_or_withheld(tmp_path, monkeypatch):
@@ -407,7 +448,45 @@ def test_what_voids_the_guarantee_is_refused_on_both_sides(run, tmp_path, settin
 
 
 def test_a_split_that_one_row_can_move_is_refused(tmp_path):
-    assert "--test-from" in Hospital(tmp_path, test_from="60%").ask(protocol.JOIN).error.reason
+    """Also when the coordinator goes on to ask as if the site had joined."""
+    hospital = Hospital(tmp_path, test_from="60%")
+    for (kind, _), reply in zip(QUESTIONS, hospital.whole_run(), strict=True):
+        assert kind not in private.HANDLERS or "--test-from" in reply["error"][1]
+    assert not hospital.ledger.runs
+
+
+@pytest.mark.parametrize("given", [{"delta": 1e-6}, {"clip": 1}, {"public_schema": "a.toml"}])
+def test_a_setting_that_only_looks_private_is_refused(run, given):
+    with pytest.raises(InputError, match="only with --epsilon"):
+        run([site("a", [5, 5], [5, 5])], **given)
+
+
+class Centring(torch.nn.Module):
+    """One far row turns the predictions for all others of its batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.last = torch.nn.Linear(1, 2)
+
+    def forward(self, rows):
+        return self.last(rows - rows.mean(0) / 2)
+
+
+def test_a_users_model_cannot_mix_the_test_rows(monkeypatch):
+    monkeypatch.setattr(private_results, "_finish", lambda *_: None)
+    schema = Schema(classes=("a", "b"), shape=(1,), mean=[0], scale=[1])
+    plan = Plan(settings=Settings(**SETTINGS), run="", data_schema=schema)
+    weights = {"last.weight": np.array([[1.0], [-1]]), "last.bias": np.zeros(2)}
+    asked = RecordDict({"arrays": protocol.to_record(weights)})
+
+    def accuracy(*more):
+        features = np.array([0.001] * 300 + [*more], np.float32)[:, None]
+        rows = whole(features, np.zeros(len(features)), schema.classes)
+        node = Node(own := Site("a", rows.nothing(), rows), plan, CarriedStore(), [own])
+        node.model = FlatModel(Centring(), torch.device("cpu"))
+        return protocol.sums_of(private_results.finish(node, asked))["results/accuracy"][0]
+
+    assert accuracy() > 0.9 and accuracy(5) == pytest.approx(accuracy(), abs=0.01)
 
 
 def planted_row_scores(planted, trials):

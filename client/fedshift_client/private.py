@@ -58,7 +58,7 @@ def handler_for(node: Node, message_type: str) -> str:
     except InputError as error:
         raise Refusal(str(error)) from None
     cut_by_share = settings.time and not Cut.of(settings.time, settings.test_from).start
-    if cut_by_share and not node.peers and node.site.train.pool is node.site.test.pool:
+    if cut_by_share and not node.peers and node.as_read.train.pool is node.as_read.test.pool:
         raise Refusal(
             "--epsilon cannot hold: it splits its rows at a share, so one row can move others "
             "across the split. It must start with a time as --test-from."

@@ -38,7 +38,7 @@ def ratio(node: Node, content: RecordDict) -> RecordDict:
 
     def answer(noise: float, random: Randomness) -> object:
         with np.errstate(all="ignore"):
-            return noised_mix(rule.calibrator.probs(node.test_logits()), noise, random).tolist()
+            return noised_mix(rule.calibrator.probs(_test_logits(node)), noise, random).tolist()
 
     return protocol.sums_content({"test_prior": np.array(node.account.once("ratio", answer))})
 
@@ -61,7 +61,7 @@ def finish(node: Node, content: RecordDict) -> RecordDict:
 
     def answer(noise: float, random: Randomness) -> object:
         labels = node.labels(node.site.test)
-        right = (node.test_logits().argmax(axis=1) == labels)[labels != UNLABELLED]
+        right = (_test_logits(node).argmax(axis=1) == labels)[labels != UNLABELLED]
         return with_noise(np.array([right.sum(), (~right).sum()]), noise, random).tolist()
 
     right, wrong = node.account.once("scores", answer)
@@ -80,6 +80,15 @@ def deliver(node: Node, content: RecordDict) -> RecordDict:
 def _load(node: Node, content: RecordDict) -> None:
     check_model(node.model, str(node.settings.model))
     node.model.load(own_model(node, content))
+
+
+def _test_logits(node: Node) -> Floats:
+    """A user's model sees each row alone, as in training, so that no layer of it can mix them."""
+    if node.model.built_in:
+        return node.test_logits()
+    features = node.test_features()
+    alone = np.array_split(features, max(len(features), 1))
+    return np.concatenate([node.model.logits(row) for row in alone])
 
 
 def _finish(node: Node, content: RecordDict) -> None:

@@ -27,8 +27,6 @@ def status_lines(folder: Path) -> Iterator[str]:
     running = is_held(work / "lock")
     link = "connected" if (work / "connected").exists() else "waiting for the server"
     yield f"Site in {folder}: {f'running, {link}' if running else 'stopped'}"
-    if (ledger := Ledger.read(folder)).runs:
-        yield f"Spent by runs with --epsilon: ε = {ledger.spent:.3g}, δ = {ledger.delta:.3g}"
     runs = sorted(filter(_is_run, folder.iterdir()), key=_last_active)
     yield f"\nRuns: {len(runs)}"
     for run in map(RunFolder, runs):

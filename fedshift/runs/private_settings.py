@@ -58,8 +58,10 @@ def signal(settings: Settings, nodes: int, rows: float) -> float:
 def check_private(settings: Settings) -> None:
     """Before anything is spent. Each site checks again."""
     if settings.epsilon is None:
-        if settings.clip or settings.public_schema:
-            raise InputError("--clip and --public-schema take effect only with --epsilon. Add it.")
+        if settings.clip or settings.public_schema or settings.delta != Settings().delta:
+            raise InputError(
+                "--delta, --clip and --public-schema take effect only with --epsilon. Add it."
+            )
         return
     method, model = find_method(settings.method), settings.model or ""
     refused = {
