@@ -11,6 +11,7 @@ from fedshift import protocol, secure_protocol
 from fedshift.aggregation import masking
 from fedshift.aggregation.fixed_point import Packing
 from fedshift.errors import RunError
+from fedshift.learning.stacked import Trainer
 from fedshift.runs.checkpoint import Checkpoint
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.store import FolderStore
@@ -43,6 +44,24 @@ def test_a_secure_run_learns_and_scores_as_a_plain_one(run, settings):
     assert total.prevalence == pytest.approx(np.mean(mixes, axis=0), abs=1e-5)
     at_home = json.loads((secure.path / "sites" / "b.json").read_text())["result"]
     assert at_home["prevalence"] == pytest.approx(mixes[1], abs=1e-5)
+
+
+def test_nodes_that_mask_apart_still_train_in_stacks(run, monkeypatch):
+    in_turn = run(SITES, secure=True, method="scaffold", stack=1)
+    sizes, train_stack = [], Trainer._train_stack
+
+    def counted(self, jobs, *rest):
+        sizes.append(len(jobs))
+        return train_stack(self, jobs, *rest)
+
+    monkeypatch.setattr(Trainer, "_train_stack", counted)
+    assert distance(in_turn, run(SITES, secure=True, method="scaffold", stack=4)) < 1e-5
+    assert set(sizes) == {4, 2}
+
+
+def test_a_node_that_diverges_in_a_stack_is_named(run):
+    with pytest.raises(RunError, match="diverged at a in round"):
+        run(SITES, secure=True, method="fedavg", lr=1e12)
 
 
 def test_tables_get_the_same_encoding_and_the_report_shows_totals(run, tmp_path):

@@ -90,11 +90,7 @@ def _train(nodes: Sequence[Node], trainer: Trainer) -> None:
         decay=True,  # or the last few batches decide how often each rare class is predicted
     )
     jobs = [Job(_rows(n), derive_seed(settings.seed, n.name, "predictor"), start) for n in nodes]
-    results = (
-        pair
-        for vectors, losses in trainer.train(jobs, recipe)
-        for pair in zip(vectors.clone(), losses.tolist(), strict=True)
-    )
+    results = trainer.train_each(jobs, recipe)
     for node, job, (vector, loss) in zip(nodes, jobs, results, strict=True):
         _trained[node] = trainer.model, job.data, vector, loss
     trainer.model.load(start)

@@ -1,9 +1,11 @@
 """Answering `train`: for one node at a site, or for all of a worker's nodes with one reply."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 from fedshift import protocol
 from fedshift.aggregation.optimizer import Optimizer
 from fedshift.aggregation.sums import add, prefixed, under
-from fedshift.errors import DivergedError, InputError
+from fedshift.errors import DivergedError, FedshiftError, InputError
 from fedshift.learning.fused import can_fuse
 from fedshift.learning.stacked import Trainer
 from fedshift.learning.training import Job, Recipe
@@ -28,10 +30,34 @@ from fedshift_client.private_training import trained_privately
 MOST_ROWS_TO_FUSE = 1_000_000  # their draws are held at once
 
 trainer_for = lru_cache(maxsize=1)(Trainer)
+_updates = WeakKeyDictionary[Node, Update]()  # between `with_updates` and each node's answer
 
 
 def train_node(node: Node, content: RecordDict) -> RecordDict:
-    return train_nodes([node], [protocol.config_of(content)], content).content()
+    ready = _updates.pop(node, None)
+    return (ready or train_nodes([node], [protocol.config_of(content)], content)).content()
+
+
+def with_updates(
+    nodes: Sequence[Node], configs: Sequence[Config], arrays: RecordDict
+) -> Iterator[Node]:
+    """The nodes in turn, each to mask its own update. Where stacking pays, stacks train ahead."""
+    done = 0
+    with suppress(FedshiftError, torch.OutOfMemoryError):  # the node meets it again, and reports it
+        this = _Round(nodes[0], Instruction.read(configs[0]), arrays)
+        trainer = trainer_for(this.model, this.settings.stack)
+        while trainer.stack > 1 and (group := nodes[done : done + trainer.stack]):
+            turns, jobs = zip(*map(this.begin, group, configs[done:]), strict=True)
+            results = trainer.train_each(jobs, this.recipe)
+            for node, turn, job, (vector, loss) in zip(group, turns, jobs, results, strict=True):
+                check_loss(node, loss if vector.sum().isfinite() else math.nan, "")
+                this.contributed = {}
+                if this.keeps_state:
+                    this.end(node, turn, job, vector)
+                _updates[node] = this.update(vector, this.weight(turn), loss)
+            done += len(group)
+            yield from group
+    yield from nodes[done:]
 
 
 def train_nodes(nodes: Sequence[Node], configs: Sequence[Config], arrays: RecordDict) -> Update:
@@ -73,8 +99,7 @@ def train_nodes(nodes: Sequence[Node], configs: Sequence[Config], arrays: Record
                 train_nodes([node], [config], arrays)
         check_loss(nodes[0], math.nan, when)
     vector = mean.result() if len(nodes) > 1 else mean.result().float()
-    shared = model.unpack(vector, model.tensors.keys() - this.private)
-    return Update(shared, mean.weight, sum(node_losses), this.contributed)
+    return this.update(vector, mean.weight, sum(node_losses))
 
 
 def own_model(node: Node, content: RecordDict) -> Tensor:
@@ -158,6 +183,10 @@ class _Round:
         if own and self.settings.one_gradient:
             own = self._stepped(self.model.unpack(job.start, self.private), own, turn.state)
         node.write_state(self.instruction.server_round, turn.state | own)
+
+    def update(self, vector: Tensor, weight: float, loss: float) -> Update:
+        shared = self.model.unpack(vector, self.model.tensors.keys() - self.private)
+        return Update(shared, weight, loss, self.contributed)
 
     def _stepped(self, start: Weights, trained: Weights, state: Weights) -> Weights:
         """The step at rate 1 only read the gradient. Here the node does what the server would."""

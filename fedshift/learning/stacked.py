@@ -72,6 +72,11 @@ class Trainer:
                 done += len(group)
                 yield result
 
+    def train_each(self, jobs: Sequence[Job], recipe: Recipe) -> Iterator[tuple[Tensor, float]]:
+        """As `train`, job by job, and the weights may be kept."""
+        for vectors, losses in self.train(jobs, recipe):
+            yield from zip(vectors.clone(), losses.tolist(), strict=True)
+
     def train_as_one(
         self, jobs: Sequence[Job], weights: list[float], recipe: Recipe
     ) -> tuple[Tensor, Tensor] | None:

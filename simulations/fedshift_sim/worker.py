@@ -67,24 +67,29 @@ class Worker:
         if call.message_type == protocol.TRAIN and mergeable:
             return Answer([self._train_together(call, arrays)], self.store.written)
         replies = []
-        for node_id, config in zip(self._prepared(call), call.configs, strict=True):
+        for node_id, config in zip(self._prepared(call, arrays), call.configs, strict=True):
             content = RecordDict({**arrays, "config": ConfigRecord(config)})
             context = Context(RUN_ID, node_id, {}, RecordDict(), {})
             reply = self.app(Message(content, node_id, call.message_type), context)
             replies.append(reply.error if reply.has_error() else reply.content)
         return Answer(replies, self.store.written)
 
-    def _prepared(self, call: Call) -> Iterator[int]:
+    def _prepared(self, call: Call, arrays: dict[str, ArrayRecord]) -> Iterator[int]:
         """The call's node ids, each after any work that is quicker for many nodes at once."""
-        if call.message_type != protocol.RATIO or len(call.node_ids) == 1:
-            return iter(call.node_ids)
-        plan = protocol.read_plan(call.configs[0]["plan"])
-        if plan.settings.predictor != "local" or plan.settings.estimator == "oracle":
+        if call.message_type not in (protocol.TRAIN, protocol.RATIO) or len(call.node_ids) == 1:
             return iter(call.node_ids)
         from fedshift_client.predictor import with_predictors
+        from fedshift_client.training import with_updates
 
+        plan = protocol.read_plan(call.configs[0]["plan"])
         ids = {self._node(node_id, plan): node_id for node_id in call.node_ids}
-        return map(ids.__getitem__, with_predictors(list(ids)))
+        settings, nodes = plan.settings, iter(ids)
+        if call.message_type == protocol.TRAIN:
+            if settings.secure and settings.epsilon is None:
+                nodes = with_updates(list(ids), call.configs, RecordDict({**arrays}))
+        elif settings.predictor == "local" and settings.estimator != "oracle":
+            nodes = with_predictors(list(ids))
+        return map(ids.__getitem__, nodes)
 
     def _train_together(self, call: Call, arrays: dict[str, ArrayRecord]) -> RecordDict | Error:
         """What the ClientApp does for one node, for all of them at once."""
