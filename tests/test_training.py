@@ -58,7 +58,7 @@ def test_steps_equal_pytorchs_optimisers(adam):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["mlp", "lenet", "cnn", "cnn-bn"])
+@pytest.mark.parametrize("name", ["linear", "mlp", "mlp-bn", "lenet", "cnn", "cnn-bn"])
 def test_a_stack_trains_as_the_plain_loop_does(name, device):
     model = fresh_model(name, SHAPE, 3, 0, choose_device(device))
     start = model.read().clone()
@@ -84,10 +84,10 @@ def test_out_of_memory_halves_the_stack_and_then_gives_advice(monkeypatch):
     jobs, recipe = [Job(rows(n), n, model.read().clone()) for n in range(8)], Recipe(1, 4, 0.1)
     expected, take_steps, room = trained(model, jobs, recipe, 1), stacked.take_steps, 2
 
-    def small_gpu(model, forward, parameters, *rest):
-        if len(parameters[0]) > room:
+    def small_gpu(model, gradients, *rest):
+        if len(gradients.parameters[0]) > room:
             raise torch.OutOfMemoryError
-        return take_steps(model, forward, parameters, *rest)
+        return take_steps(model, gradients, *rest)
 
     monkeypatch.setattr(stacked, "take_steps", small_gpu)
     torch.testing.assert_close(trained(model, jobs, recipe, 8), expected)

@@ -5,22 +5,21 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.func import functional_call, vmap
 
 from fedshift.learning import batches
 from fedshift.learning.batches import Draws
+from fedshift.learning.dense import DenseStack, is_dense
 from fedshift.learning.fused import fused_step
 from fedshift.learning.resident import ResidentRows
-from fedshift.learning.training import Job, Recipe, take_steps, train
-from fedshift.models.builders import MaskedDropout
+from fedshift.learning.training import Autograd, Forward, Gradients, Job, Recipe, take_steps, train
 from fedshift.models.flat import FlatModel
 
 # The most parameters that are worth stacking, and the nodes in a stack. A larger model fills a GPU
 # by itself, and its grouped convolutions are slower than plain ones. On a CPU it leaves the cache.
 ON_A_GPU, ON_A_CPU = (2_000_000, 256), (110_000, 10)
 MOST_VALUES_IN_JOBS = 8_000_000
-DENSE = (nn.Flatten, nn.Linear, nn.ReLU, MaskedDropout)
 
 
 class Trainer:
@@ -30,7 +29,7 @@ class Trainer:
         self, model: FlatModel, stack: int | None = None, rows: ResidentRows | None = None
     ) -> None:
         self.model = model
-        self._dense = model.built_in and all(isinstance(m, DENSE) for m in model.module.children())
+        self._dense = is_dense(model)
         on_cpu = model.device.type == "cpu"
         most, usual = ON_A_CPU if on_cpu else ON_A_GPU
         pays = model.trainable_size <= most and (self._dense or not on_cpu)
@@ -93,51 +92,36 @@ class Trainer:
         draws = batches.stacked(each_drawn, self.rows.first_rows([job.data for job in jobs]))
         start = torch.stack([job.start for job in jobs])
         arrays = [view.clone(memory_format=torch.contiguous_format) for view in model.split(start)]
-        if self._dense:  # laid out as their gradients will be
-            arrays = [array.mT.contiguous().mT if array.dim() == 3 else array for array in arrays]
-        parameters = [array.requires_grad_() for array in arrays[: len(model.parameters)]]
-        names = [*model.tensors, *(f"{name}.mask" for name in model.dropouts)]
-
-        def one_node(state: list[Tensor], inputs: Tensor) -> Tensor:
-            named = dict(zip(names, state, strict=True))
-            logits: Tensor = functional_call(model.module, named, (inputs,))
-            return logits
-
-        def forward(inputs: Tensor, masks: list[Tensor]) -> Tensor:
-            if self._dense:
-                return _dense_forward(model.module, arrays, masks, inputs)
-            logits: Tensor = vmap(one_node)(arrays + masks, inputs)
-            return logits
-
-        weights = [job.loss_weights for job in jobs if job.loss_weights is not None]
+        by_class = [job.loss_weights for job in jobs if job.loss_weights is not None]
+        weights = start.new_tensor(np.stack(by_class)) if by_class else None
         corrections = [job.correction for job in jobs if job.correction is not None]
+        gradients: Gradients
+        if self._dense and not recipe.loss:
+            gradients = DenseStack(model, arrays, weights, recipe.zeta)
+            arrays = gradients.parameters
+        else:
+            parameters = [array.requires_grad_() for array in arrays[: len(model.parameters)]]
+            counts = start.new_tensor(np.stack([job.data.counts for job in jobs]))
+            gradients = Autograd(_mapped(model, arrays), parameters, recipe, weights, counts)
         model.train()
         losses = take_steps(
             model,
-            forward,
-            parameters,
+            gradients,
             self.rows.features,
             batches.on_device(draws, model.device),
             recipe,
             start,
-            start.new_tensor(np.stack(weights)) if weights else None,
             torch.stack(corrections) if corrections else None,
-            start.new_tensor(np.stack([job.data.counts for job in jobs])) if recipe.loss else None,
         )
         return model.join(arrays), losses
 
 
-def _dense_forward(
-    module: nn.Module, arrays: list[Tensor], masks: list[Tensor], inputs: Tensor
-) -> Tensor:
-    """What `vmap` makes of `DENSE` layers, whose small steps its own cost would outweigh."""
-    x, next_array, next_mask = inputs.flatten(2), iter(arrays).__next__, iter(masks).__next__
-    for layer in module.children():
-        if isinstance(layer, nn.Linear):
-            weight, bias = next_array(), next_array()
-            x = torch.baddbmm(bias[:, None], x, weight.mT)
-        elif isinstance(layer, nn.ReLU):
-            x = x.relu_()
-        elif isinstance(layer, MaskedDropout):
-            x = x * next_mask()
-    return x
+def _mapped(model: FlatModel, arrays: list[Tensor]) -> Forward:
+    names = [*model.tensors, *(f"{name}.mask" for name in model.dropouts)]
+
+    def one_node(state: list[Tensor], inputs: Tensor) -> Tensor:
+        named = dict(zip(names, state, strict=True))
+        logits: Tensor = functional_call(model.module, named, (inputs,))
+        return logits
+
+    return lambda inputs, masks: vmap(one_node)(arrays + masks, inputs)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -85,6 +86,33 @@ def objective(
     return losses.mean(-1)
 
 
+class Gradients(Protocol):
+    parameters: list[Tensor]
+
+    def __call__(
+        self, inputs: Tensor, masks: list[Tensor], labels: Tensor
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """A batch's `objective` at each node, and its gradient in each of the `parameters`."""
+
+
+@dataclass(eq=False)
+class Autograd:
+    forward: Forward
+    parameters: list[Tensor]
+    recipe: Recipe
+    loss_weights: Tensor | None
+    counts: Tensor | None  # of each class, for a method's own loss
+
+    def __call__(
+        self, inputs: Tensor, masks: list[Tensor], labels: Tensor
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        logits, recipe = self.forward(inputs, masks), self.recipe
+        own = _own_losses(recipe.loss, logits, labels, self.counts) if recipe.loss else None
+        loss = objective(logits, labels, self.loss_weights, recipe.zeta, own)
+        total = loss.sum() if loss.dim() else loss
+        return loss.detach(), torch.autograd.grad(total, self.parameters, materialize_grads=True)
+
+
 def train(
     model: FlatModel, job: Job, recipe: Recipe, draws: Draws | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -102,17 +130,16 @@ def train(
     if not model.built_in:
         torch.manual_seed(job.seed)  # for a user's own dropout
     try:
+        weights = None if job.loss_weights is None else job.start.new_tensor(job.loss_weights)
+        counts = job.start.new_tensor(job.data.counts) if recipe.loss else None
         loss = take_steps(
             model,
-            forward,
-            model.parameters,
+            Autograd(forward, model.parameters, recipe, weights, counts),
             job.data.features,
             batches.on_device(draws, model.device),
             recipe,
             job.start,
-            None if job.loss_weights is None else job.start.new_tensor(job.loss_weights),
             job.correction,
-            job.start.new_tensor(job.data.counts) if recipe.loss else None,
         )
     finally:
         for layer in model.dropouts.values():
@@ -122,17 +149,15 @@ def train(
 
 def take_steps(
     model: FlatModel,
-    forward: Forward,
-    parameters: list[Tensor],
+    gradients: Gradients,
     features: Tensor,
     draws: Iterable[Tensor],
     recipe: Recipe,
     start: Tensor,
-    loss_weights: Tensor | None,
     correction: Tensor | None,
-    counts: Tensor | None,
 ) -> Tensor:
-    """Train `parameters` in place. Nothing here waits for the device."""
+    """Train `gradients.parameters` in place. Nothing here waits for the device."""
+    parameters = gradients.parameters
     anchor = model.split(start)[: len(parameters)] if recipe.mu else []
     corrections = [] if correction is None else model.split(correction)
     optimiser = ScheduledAdam(parameters, recipe) if recipe.adam else Sgd(parameters, recipe)
@@ -142,13 +167,9 @@ def take_steps(
             batches.dropout_mask(drawn[field], layer.width, layer.rate)
             for field, layer in enumerate(model.dropouts.values(), batches.FIRST_MASK)
         ]
-        logits = forward(batches.inputs(features, drawn, recipe.augment), masks)
-        labels = drawn[batches.LABEL]
-        own = _own_losses(recipe.loss, logits, labels, counts) if recipe.loss else None
-        loss = objective(logits, labels, loss_weights, recipe.zeta, own)
-        total = loss.sum() if loss.dim() else loss
-        grads = torch.autograd.grad(total, parameters, materialize_grads=True)
-        losses.append(loss.detach())
+        inputs = batches.inputs(features, drawn, recipe.augment)
+        loss, grads = gradients(inputs, masks, drawn[batches.LABEL])
+        losses.append(loss)
         with torch.no_grad():
             if recipe.weight_decay:
                 grads = torch._foreach_add(grads, parameters, alpha=recipe.weight_decay)

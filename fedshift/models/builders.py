@@ -136,6 +136,11 @@ def build_model(name: str, shape: Shape, classes: int, seed: int) -> nn.Module:
         return _users_model(name, shape, classes)
 
 
+def prefers_channels_last(built_in: nn.Module, device: torch.device) -> bool:
+    by_products = isinstance(built_in, LeNet) and device.type == "cpu"
+    return not by_products and any(isinstance(m, nn.Conv2d) for m in built_in.modules())
+
+
 def _image_shape(shape: Shape, model: str, smallest: int) -> Shape:
     if len(shape) != 3 or min(shape[1:]) < smallest:
         raise InputError(

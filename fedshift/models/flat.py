@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from fedshift.encoders.encoder import Encoder
 from fedshift.encoders.tickets import TICKET
 from fedshift.errors import InputError
-from fedshift.models.builders import MODELS, MaskedDropout, Shape, build_model
+from fedshift.models.builders import (
+    MODELS,
+    MaskedDropout,
+    Shape,
+    build_model,
+    prefers_channels_last,
+)
 from fedshift.models.frozen import check_same, fingerprint, frozen_names
 from fedshift.models.layout import Layout
 from fedshift.support.arrays import Features, Floats, Weights
@@ -96,6 +102,7 @@ class FlatModel:
         self.dropouts = {
             n: layer for n, layer in layers.items() if isinstance(layer, MaskedDropout)
         }
+        self._channels_last = built_in and prefers_channels_last(module, device)
         self.layout = Layout(
             names=frozenset(names),
             trainable=tuple(names[: len(self.parameters)]),
@@ -181,8 +188,8 @@ class FlatModel:
         return result
 
     def arrange(self, batch: Tensor) -> Tensor:
-        """Channels-last is faster, but a user's model may call `view` on its activations."""
-        if self.built_in and batch.dim() == 4:
+        """Channels-last convolves faster, but a user's model may call `view` on its activations."""
+        if self._channels_last:
             return batch.to(memory_format=torch.channels_last)
         return batch.contiguous()
 
