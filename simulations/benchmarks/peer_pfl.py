@@ -42,7 +42,7 @@ def main() -> None:
     module.metrics = None  # required, but used only to evaluate
     data, rows = node_data(WORK), WORK.local_steps * BATCH_SIZE
     nodes = FederatedDataset(
-        lambda node: Dataset(draw_rows(data[node], rows)),
+        lambda node: Dataset(draw_rows(module, data[node], rows)),
         get_user_sampler("minimize_reuse", list(range(WORK.nodes))),
     )
     TrainingOnly().run(

@@ -22,20 +22,22 @@ from fedshift.support.offline import QUIET
 from fedshift_sim import simulate
 
 PARTS = ("nodes", "cluster", "rounds", "resnet18")
-CLUSTER_ROUNDS = 20
+CLUSTER_ROUNDS = 16
 # A short round: the question is how many models are held at once.
 RESNET_BATCH = 2
 
 
 def run(work: Work, stop_after: int | None = None, **changes: object) -> Measurement:
-    click.echo(f"Running {work.nodes:,} {work.model} nodes", err=True)
     with tempfile.TemporaryDirectory() as folder:
         settings = work.settings() | changes
-        return measure_simulation(settings, Path(folder, "run"), memory=True, stop_after=stop_after)
+        result = measure_simulation(settings, Path(folder, "run"), True, stop_after)
+    pace = f"{result.seconds_per_round:.3f} s a round, " if stop_after != 1 else ""
+    click.echo(f"{work.nodes:,} {work.model} nodes: {pace}{gigabytes(result.peak_bytes)}")
+    return result
 
 
 def by_nodes(work: Work) -> Table:
-    sizes = {work.nodes: 30, 10 * work.nodes: 6, 50 * work.nodes: 4}
+    sizes = {work.nodes: 20, 10 * work.nodes: 5, 50 * work.nodes: 3}
     results = {nodes: run(replace(work, nodes=nodes, rounds=n)) for nodes, n in sizes.items()}
     rows = [
         [

@@ -8,23 +8,20 @@ same rows as a folder for each plot.
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from measure import FOLDERS, TREE, level_the_field, measure, paired_ratio
-
-from fedshift.report.table import Table
+from measure import FOLDERS, TREE, level_the_field, measure
+from turns import in_turns, medians
 
 COMPARE = ["compare", "--methods=fedavg,fedprox,scaffold,iw-erm", "--seeds=3"]
 RODENTS = ["simulate", "--label=species", "--id=record_id"]
 TEST_FROM = "1998-01-01"
-EARLIER_BUDGET = ["--rounds=30", "--local-steps=10"]
-
-Jobs = dict[str, tuple[list[str], list[str]]]  # the other tree's command, and this one's
+OURS, OTHER = "This tree", "Other tree"
 
 
 def seconds(tree: Path, arguments: list[str]) -> float:
@@ -34,10 +31,11 @@ def seconds(tree: Path, arguments: list[str]) -> float:
     # Python and Ray look in the working folder first, which must therefore hold no checkout.
     with tempfile.TemporaryDirectory() as empty, chdir(empty):
         command = [sys.executable, "-m", "fedshift", *arguments, "--out", "out"]
-        return measure(command, environment=environment, memory=False).seconds
+        return round(measure(command, environment=environment, memory=False).seconds, 2)
 
 
-def rodent_jobs(file: Path, folder: Path) -> Jobs:
+def rodent_commands(file: Path, folder: Path) -> tuple[list[str], list[str]]:
+    """The other tree's, and this one's. Each has its own defaults."""
     table = pd.read_csv(file, dtype=str)
     parts = (table.pop("date") >= TEST_FROM).map({False: "train", True: "test"})
     for (plot, part), rows in table.groupby([table.pop("plot"), parts]):
@@ -45,10 +43,7 @@ def rodent_jobs(file: Path, folder: Path) -> Jobs:
         rows.to_csv(folder / plot / f"{part}.csv", index=False)
     other = [*RODENTS, f"--dataset={folder}"]
     this = [*RODENTS, f"--dataset={file}", "--site=plot", "--time=date", f"--test-from={TEST_FROM}"]
-    return {
-        "Rodents, each with its defaults": (other, this),
-        "Rodents, 30 rounds of 10 steps": (other, this + EARLIER_BUDGET),
-    }
+    return other, this
 
 
 def main() -> None:
@@ -56,31 +51,27 @@ def main() -> None:
     parser.add_argument("other", type=Path, help="the root of another checkout")
     parser.add_argument("--rodents", type=Path, help="also time this table")
     parser.add_argument("--compare", action="store_true", help="also time twelve digits runs")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="most turns")
+    parser.add_argument("--minutes", type=float, default=4, help="after which no turn may end")
     arguments = parser.parse_args()
     other = arguments.other.resolve()
     if not (other / "fedshift/__main__.py").is_file():
         parser.error(f"{arguments.other} is no checkout of fedshift")
     level_the_field(other)
+    import matplotlib.font_manager  # noqa: F401 - or the first report would build its cache
+
     with tempfile.TemporaryDirectory() as folder:
-        jobs: Jobs = {"Digits": (["simulate"], ["simulate"])}
-        jobs |= rodent_jobs(arguments.rodents.resolve(), Path(folder)) if arguments.rodents else {}
-        jobs |= {"Twelve digits runs": (COMPARE, COMPARE)} if arguments.compare else {}
-        times: dict[str, list[tuple[float, float]]] = {name: [] for name in jobs}
-        for _ in range(arguments.repeats):
-            theirs: dict[str, float] = {}  # two jobs may share the other tree's command
-            for name, (before, now) in jobs.items():
-                if str(before) not in theirs:
-                    theirs[str(before)] = seconds(other, before)
-                times[name].append((theirs[str(before)], seconds(TREE, now)))
-                print("{}: {:.1f} s, now {:.1f} s".format(name, *times[name][-1]), file=sys.stderr)
-    rows = []
-    for name, pairs in times.items():
-        earlier, later = zip(*pairs, strict=True)
-        medians = (f"{statistics.median(each):.1f}" for each in (earlier, later))
-        rows.append([name, *medians, f"{paired_ratio(later, earlier):.2f}"])
-    header = ["Job", "Other tree", "This tree", "Median ratio"]
-    print(Table(header, rows, "Seconds from command to report").markdown())
+        jobs = {"Digits": (["simulate"], ["simulate"])}
+        if arguments.rodents:
+            jobs["Rodents"] = rodent_commands(arguments.rodents.resolve(), Path(folder))
+        if arguments.compare:
+            jobs["Twelve digits runs"] = COMPARE, COMPARE
+        rows = {
+            name: {OURS: partial(seconds, TREE, ours), OTHER: partial(seconds, other, theirs)}
+            for name, (theirs, ours) in jobs.items()
+        }
+        turns = in_turns(rows, arguments.repeats, arguments.minutes)
+    print(medians("Seconds from command to report", turns, OURS, float, 1).markdown())
 
 
 if __name__ == "__main__":

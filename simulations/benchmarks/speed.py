@@ -7,12 +7,11 @@ those within a turn. Needs Linux, the `dev` extra and pfl.
 
 import math
 import os
-import statistics
 import sys
 import sysconfig
 import tempfile
-import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.util import find_spec
@@ -21,12 +20,12 @@ from pathlib import Path
 
 import click
 import tomli_w
-from measure import Measurement, level_the_field, measure, measure_simulation, paired_ratio
+from measure import Measurement, level_the_field, measure, measure_simulation
 from torch.nn.modules.module import register_module_forward_pre_hook
+from turns import in_turns, medians
 from work import BATCH_SIZE, PROCESSES, StepCounter, Work
 
 from fedshift.deployment.processes import LOOPBACK, free_port
-from fedshift.report.table import Table
 from fedshift.runs.folder import RunFolder
 from fedshift.settings import Settings
 from fedshift.support.offline import QUIET, switch_off_telemetry
@@ -37,12 +36,12 @@ HERE = Path(__file__).resolve().parent
 ROWS = {
     "5,lenet,1": (80, 12),
     "100,lenet,1": (8, 4),
-    "200,mlp,1": (14, 3),
-    "100,lenet,10": (3, 3),
+    "200,mlp,1": (20, 3),
+    "100,lenet,10": (2, 2),
 }
+USUAL_ROUNDS = 20, 4
 PEERS = {"pfl": "pfl", "flower": "Flower", "ray": "fedshift on Ray", "bare": "Bare steps"}
 USUAL_PEERS = ("pfl", "flower")
-Seconds = dict[str, dict[str, list[float]]]  # by row and contestant, for each turn
 FLOWER_APP = {
     "project": {"name": "benchmark", "version": "1.0.0", "dependencies": []},
     "tool": {
@@ -61,20 +60,28 @@ FLOWER_APP = {
 
 @dataclass(frozen=True)
 class Result:
-    timing: Measurement
+    round: float
+    first_round: float
     counts: tuple[float, float]  # steps and rows in a round
+
+    @classmethod
+    def of(cls, timing: Measurement, counts: tuple[float, float]) -> "Result":
+        return cls(timing.seconds_per_round, timing.seconds_to_first_round, counts)
+
+    def __str__(self) -> str:
+        return f"{self.round:.4f} s a round, {self.first_round:.1f} s to the first"
 
 
 def run_fedshift(work: Work, **changes: object) -> Result:
     """Its first rounds must give the losses of the plain loop, whose steps were counted."""
-    timed = RunFolder(Path(work.folder, "timed"))
-    timing = measure_simulation(work.settings() | changes, timed.path, False, work.rounds)
+    folder = RunFolder(Path(work.folder, "timed"))
+    timing = measure_simulation(work.settings() | changes, folder.path, False, work.rounds)
     losses, counts = plain_loop(replace(work, rounds=0, folder=""))
-    pairs = zip(timed.rounds(), losses, strict=False)
+    pairs = zip(folder.rounds(), losses, strict=False)
     same = all(math.isclose(record.loss, loss, rel_tol=1e-5) for record, loss in pairs)
-    if not same or [r.nodes for r in timed.rounds()] != [work.nodes] * work.rounds:
-        raise click.ClickException("fedshift's timed run did other work than its counted one.")
-    return Result(timing, counts)
+    if not same or [r.nodes for r in folder.rounds()] != [work.nodes] * work.rounds:
+        sys.exit("The timed run did other work than the counted one.")
+    return Result.of(timing, counts)
 
 
 @cache
@@ -137,40 +144,28 @@ def run_bare(work: Work) -> Result:
 def run_peer(work: Work, commands: list[list[str]], environment: dict[str, str]) -> Result:
     variables = KEEP_MEMORY | work.environment() | environment
     timing = measure(*commands, rounds_file=work.rounds_file, environment=variables, memory=False)
-    return Result(timing, work.counts())
+    return Result.of(timing, work.counts())
 
 
-def check_counts(name: str, work: Work, result: Result) -> None:
+def timed(run: Callable[[Work], Result], work: Work) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        result = run(replace(work, folder=folder))
     steps = work.nodes * work.local_steps
     if result.counts != (steps, steps * BATCH_SIZE):
-        raise click.ClickException(
-            f"{name} took {result.counts[0]:g} steps on {result.counts[1]:g} rows a round, "
+        sys.exit(
+            f"It took {result.counts[0]:g} steps on {result.counts[1]:g} rows a round, "
             f"not {steps} on {steps * BATCH_SIZE}."
         )
-
-
-def table(title: str, seconds: Seconds, digits: int) -> Table:
-    """Each contestant's median, and each peer's median multiple of fedshift's in the same turn."""
-    names = list(next(iter(seconds.values())))
-    rows = [
-        [
-            row.replace(",", ", "),
-            *(f"{statistics.median(times[name]):.{digits}f}" for name in names),
-            *(f"{paired_ratio(times[name], times['fedshift']):.2f}×" for name in names[1:]),
-        ]
-        for row, times in seconds.items()
-    ]
-    ratios = [f"{name} ÷ fedshift" for name in names[1:]]
-    return Table(["Nodes, model, local steps", *names, *ratios], rows, title)
+    return result
 
 
 @click.command(help=__doc__)
 @click.option("--data-dir", default=Settings().data_dir, help="Where Fashion-MNIST lies.")
-@click.option("--row", "rows", multiple=True, type=click.Choice(list(ROWS)), help="Default: all.")
+@click.option("--row", "rows", multiple=True, help="NODES,MODEL,LOCAL_STEPS. Default: four rows.")
 @click.option("--peer", "peers", multiple=True, type=click.Choice(list(PEERS)), default=USUAL_PEERS)
 @click.option("--rounds", type=click.IntRange(2), help="Rounds for every row and contestant.")
 @click.option("--repeats", type=click.IntRange(1), default=5, help="Most turns.")
-@click.option("--minutes", default=12.0, help="No further turn begins that would end after these.")
+@click.option("--minutes", default=11.0, help="No further turn begins that would end after these.")
 @click.option(
     "--pfl-dir",
     type=click.Path(exists=True, resolve_path=True, path_type=Path),
@@ -197,31 +192,20 @@ def main(
     }
     # pfl, the nearest rival, runs right after fedshift.
     contestants = {"fedshift": run_fedshift} | {PEERS[p]: runners[p] for p in PEERS if p in peers}
-    per_round: Seconds = defaultdict(lambda: defaultdict(list))
-    first_round: Seconds = defaultdict(lambda: defaultdict(list))
-    data, deadline = str(Path(data_dir).expanduser().resolve()), time.monotonic() + 60 * minutes
-    for turn in range(1, repeats + 1):
-        spent = 0.0
-        for row, (name, run) in product(rows or ROWS, contestants.items()):
-            nodes, model, steps = row.split(",")
-            with tempfile.TemporaryDirectory() as folder:
-                count = rounds or ROWS[row][run is run_flower]
-                work = Work(int(nodes), model, int(steps), count, data, folder)
-                result = run(work)
-            check_counts(name, work, result)
-            timing = result.timing
-            spent += timing.seconds
-            per_round[row][name].append(timing.seconds_per_round)
-            first_round[row][name].append(timing.seconds_to_first_round)
-            click.echo(
-                f"Turn {turn}, {row}, {name}: {timing.seconds_per_round:.4f} s a round, "
-                f"{timing.seconds_to_first_round:.1f} s to the first",
-                err=True,
-            )
-        if time.monotonic() + spent > deadline:
-            break
-    click.echo(table(f"Seconds per round, over {turn} turns", per_round, 4).markdown())
-    click.echo(table("Seconds from the command to the end of round 1", first_round, 1).markdown())
+    jobs: dict[str, dict[str, Callable[[], Result]]] = defaultdict(dict)
+    for row, (name, run) in product(rows or ROWS, contestants.items()):
+        nodes, model, steps = row.split(",")
+        count = rounds or ROWS.get(row, USUAL_ROUNDS)[run is run_flower]
+        work = Work(
+            int(nodes), model, int(steps), count, str(Path(data_dir).expanduser().resolve())
+        )
+        jobs[row.replace(",", ", ")][name] = partial(timed, run, work)
+    turns = in_turns(jobs, repeats, minutes)
+    for table in (
+        medians("Seconds a round", turns, "fedshift", lambda r: r.round, 4),
+        medians("Seconds to the end of round 1", turns, "fedshift", lambda r: r.first_round, 1),
+    ):
+        click.echo(table.markdown())
 
 
 if __name__ == "__main__":

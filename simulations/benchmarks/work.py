@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fedshift.data.agreement import schema_of
 from fedshift.data.schema import encode, encode_labels
 from fedshift.data.sources import load_sites
-from fedshift.models.builders import build_model
+from fedshift.models.builders import build_model, prefers_channels_last
 from fedshift.settings import Settings
 
 PROCESSES, BATCH_SIZE, LEARNING_RATE = 2, 64, 0.05
@@ -113,18 +113,24 @@ def counted_model(work: Work) -> tuple[nn.Module, StepCounter]:
     return model, counter
 
 
-def draw_rows(data: NodeData, count: int) -> NodeData:
-    """By index and channels-last, which is faster than a DataLoader and the default layout."""
+@cache
+def layout(model: nn.Module) -> torch.memory_format:
+    convolves = prefers_channels_last(model, torch.device("cpu"))
+    return torch.channels_last if convolves else torch.preserve_format
+
+
+def draw_rows(model: nn.Module, data: NodeData, count: int) -> NodeData:
+    """By index, which is faster than a DataLoader, and in the layout that fedshift would use."""
     picked = torch.randint(len(data[1]), (count,))
     features, labels = (tensor.index_select(0, picked) for tensor in data)
-    return features.to(memory_format=torch.channels_last), labels
+    return features.to(memory_format=layout(model)), labels
 
 
 def take_steps(model: nn.Module, data: NodeData, steps: int) -> None:
     """Plain SGD, without the cost of building a torch.optim optimiser."""
     parameters: list[Tensor] = list(model.parameters())
     for _ in range(steps):
-        features, labels = draw_rows(data, BATCH_SIZE)
+        features, labels = draw_rows(model, data, BATCH_SIZE)
         gradients = torch.autograd.grad(
             nn.functional.cross_entropy(model(features), labels), parameters
         )
