@@ -244,6 +244,22 @@ def test_every_field_of_every_message_is_noised_public_or_withheld(tmp_path, mon
         assert (np.array(one[purpose]) != two[purpose]).all()
 
 
+def test_the_noise_is_as_large_as_the_ledger_says(tmp_path):
+    classes = tuple(map(str, range(1000)))  # the site has none, so its counts are all noise
+    hospital = Hospital(tmp_path)
+    hospital.ask(
+        protocol.CENSUS, protocol.Request(), schema=SCHEMA.model_copy(update={"classes": classes})
+    )
+    (entry,) = hospital.ledger.runs
+    noise = dict(entry.releases)["counts"].noise
+    assert np.std(entry.answers["counts"]) == pytest.approx(noise, rel=0.15)
+
+    # Rows that are sure of their class make the mix one noised count, of the last of five steps.
+    probs, random = np.eye(2).repeat(1000, axis=0), Randomness(np.random.default_rng(0))
+    mixes = [private_results.noised_mix(probs, 3, random)[0] for _ in range(200)]
+    assert np.std(mixes) == pytest.approx(3 * 5**0.5 / 2**0.5 / 2000, rel=0.15)
+
+
 def test_without_epsilon_the_same_walk_finds_the_rows(tmp_path):
     one, two = (
         Hospital(tmp_path / str(n), n).whole_run(epsilon=None, clip=None) for n in (300, 415)

@@ -43,6 +43,7 @@ def figures(settings: dict[str, Any], seeds: tuple[int, ...]) -> str:
 @click.option(
     "--method", "methods", multiple=True, type=click.Choice([*METHODS]), default=[*METHODS]
 )
+@click.option("--lr", type=float, help="In place of the default rate.")
 @click.option("--validation", is_flag=True, help="Score on training rows set aside, for tuning.")
 def main(
     rodents: str | None,
@@ -50,14 +51,16 @@ def main(
     epsilons: tuple[float, ...],
     seeds: tuple[int, ...],
     methods: tuple[str, ...],
+    lr: float | None,
     validation: bool,
 ) -> None:
     data: dict[str, Any] = {"dataset": "fashion-mnist", "scenario": "dirichlet", "nodes": 5}
     if rodents:
         data = RODENTS | {"dataset": rodents} | ({"public_schema": str(SCHEMA)} if public else {})
+    data |= {"lr": lr, "validation": validation}
     for epsilon in epsilons:
         for name in methods:
-            settings = data | METHODS[name] | {"epsilon": epsilon, "validation": validation}
+            settings = data | METHODS[name] | {"epsilon": epsilon}
             click.echo(f"ε = {epsilon:g}, {name}: {figures(settings, seeds)}")
 
 
