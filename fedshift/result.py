@@ -29,10 +29,10 @@ MOST_WARNINGS_SHOWN = 8
 class _Run:
     """What is small is read at once, so that it outlasts a folder that is overwritten."""
 
-    def __init__(self, path: Path, objects: plugins.Objects) -> None:
+    def __init__(self, path: Path, objects: plugins.Objects, encoder: str | None) -> None:
         self.folder = RunFolder(path.absolute())
         self.summary, self.nodes = self.folder.summary(), self.folder.nodes()
-        self.rounds, self.card = self.folder.rounds(), read_card(path)
+        self.rounds, self.card = self.folder.rounds(), read_card(path, encoder)
         self.notes = [event.text for event in self.folder.events() if event.kind == "warning"]
         with plugins.handing(objects):
             self.code = plugins.code_of(self.card, ("model", "estimator"))
@@ -170,15 +170,23 @@ class Result(Summary):
         return shown + rest * (len(texts) > len(shown))
 
 
-def load(run: str | os.PathLike[str], *, model: Any = None, estimator: Any = None) -> Result:
+def load(
+    run: str | os.PathLike[str],
+    *,
+    model: Any = None,
+    estimator: Any = None,
+    encoder: str | os.PathLike[str] | None = None,
+) -> Result:
     """The finished run in the folder `run`.
 
     To predict, a run whose `model` or `estimator` was a Python object needs it handed over again.
+    `encoder` is where the run's own is now, if it has moved.
     """
     folder = RunFolder(user_path(os.fspath(run)))
     given = {"model": model, "estimator": estimator}
     given = {setting: thing for setting, thing in given.items() if thing is not None}
-    opened = _Run(folder.path, handed_again(folder.settings(), given) if given else {})
+    objects = handed_again(folder.settings(), given) if given else {}
+    opened = _Run(folder.path, objects, None if encoder is None else os.fspath(encoder))
     result = Result(**dict(opened.summary))
     result._run = opened
     return result

@@ -17,11 +17,14 @@ from fedshift.data.images import list_images
 from fedshift.data.schema import Schema
 from fedshift.data.windows import Windows
 from fedshift.encoders import files, networks
+from fedshift.encoders.cache import Cache
 from fedshift.encoders.encoder import pinned, ready_network
 from fedshift.encoders.tuning import blocks_of
 from fedshift.errors import InputError, Refusal
 from fedshift.protocol import Plan
+from fedshift.report import console
 from fedshift.runs.groups import read_card
+from fedshift.runs.records import Event
 from fedshift.settings import TEXT_ENCODER, Settings
 from fedshift_client.cli import check
 from fedshift_client.options import take_terms
@@ -187,6 +190,7 @@ def test_a_run_refuses_another_encoder_and_follows_its_own(made, notes, tmp_path
         predicted("--encoder", made["timm"]).exception
     )
     assert predicted("--encoder", made["text"]).exit_code == 0
+    assert len(fedshift.load(out, encoder=made["text"]).predict(notes)) == 180
     assert read_card(out).data_schema.encoder.name == str(own)
 
 
@@ -204,6 +208,38 @@ def test_only_safetensors_and_the_libraries_own_code_are_loaded(made, tmp_path):
     with pytest.raises(InputError, match=r"lacks a model\.safetensors"):
         pinned(str(folder))
     assert not (tmp_path / "ran").exists()
+
+
+def test_timm_is_never_left_to_choose_a_pickle(made, tmp_path):
+    folder = shutil.copytree(made["timm"], tmp_path / "e")
+    (folder / "model.safetensors").rename(folder / "model-2.safetensors")
+    (folder / "model.safetensors.index.json").write_text("{}")
+    torch.save({}, folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match=r"lacks a model\.safetensors"):
+        pinned(str(folder))
+
+
+def test_only_files_that_bear_on_the_features_make_another_encoder(made, tmp_path):
+    folder, digest = shutil.copytree(made["text"], tmp_path / "e"), pinned(made["text"]).digest
+    for stray in ("notes.txt", "data_config.json", "._tokenizer.json", "README.md"):
+        (folder / stray).write_text("{}")
+    assert files.content_digest(folder) == digest
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 8}')
+    assert files.content_digest(folder) != digest
+
+
+def test_a_service_keeps_its_cache_where_the_system_says(tmp_path, monkeypatch):
+    monkeypatch.delenv("FEDSHIFT_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    Cache("c").put({b"k": b"v"})
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.glob("fedshift/*")] == [0o700]
+
+
+def test_a_log_gets_a_line_for_each_tenth_of_the_encoding(capsys):
+    with console.watch() as show:
+        for percent in range(35):
+            show(Event(kind="stage", text=f"{percent}%", share=percent / 100))
+    assert capsys.readouterr().out.split() == ["10%", "20%", "30%"]
 
 
 def test_offline_one_sentence_says_what_to_download(tmp_path, monkeypatch):

@@ -36,7 +36,8 @@ class Cache:
 
     @property
     def path(self) -> Path:
-        folder = user_path(os.environ.get("FEDSHIFT_CACHE") or "~/.cache/fedshift/encoded")
+        usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/fedshift/encoded"
+        folder = user_path(os.environ.get("FEDSHIFT_CACHE") or usual)
         return folder / f"{self.name}-{VERSION}.sqlite"
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:

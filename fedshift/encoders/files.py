@@ -8,8 +8,14 @@ from typing import Any
 from fedshift.encoders.cache import Cache, stamp
 from fedshift.errors import InputError
 from fedshift.settings import user_path
+from fedshift.support.spelling import is_hidden
 
-PATTERNS = ("*.json", "*.txt", "*.model", "model*.safetensors")
+FETCHED = ("*.json", "*.txt", "*.model", "model*.safetensors")
+# What the libraries read. Notes and training logs beside these make no other encoder.
+IDENTIFYING = (
+    "config*.json", "modules.json", "*processor_config.json", "sentence_*_config.json",
+    "*token*.json", "vocab*", "merges.txt", "*.model", "model*.safetensors*",
+)  # fmt: skip
 MODULE_FOLDERS = "[0-9]*_*/"  # of sentence-transformers, such as 1_Pooling
 INSTALL = "Encoders need more packages: pip install 'fedshift[encoders]'."
 
@@ -23,19 +29,21 @@ def fetch(name: str, revision: str | None = None) -> Path:
     if is_folder(name):
         return _checked(user_path(name), name)
     try:
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
     except ImportError:
         raise InputError(INSTALL) from None
 
     def copy(offline: bool) -> Path:
-        wanted: dict[str, Any] = {"allow_patterns": list(PATTERNS), "local_files_only": offline}
+        wanted: dict[str, Any] = {"allow_patterns": list(FETCHED), "local_files_only": offline}
         unwanted = ["onnx/*", "openvino/*"]
         return Path(snapshot_download(name, revision=revision, ignore_patterns=unwanted, **wanted))
 
     try:
         try:
+            # Without a listing, the copy may be another program's, and lack the model's pooling.
+            get_cached_repo_tree(name, revision=revision)
             return _checked(copy(offline=True), name)
-        except (errors.LocalEntryNotFoundError, InputError):  # a download may have been cut off
+        except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
             return _checked(copy(offline=False), name)
     except InputError:
         raise
@@ -59,8 +67,9 @@ def content_digest(folder: Path) -> str:
         {
             path
             for within in ("", MODULE_FOLDERS)
-            for p in PATTERNS
-            for path in folder.glob(within + p)
+            for pattern in IDENTIFYING
+            for path in folder.glob(within + pattern)
+            if not is_hidden(path.name)
         }
     )
     cache, stamps = Cache("weights"), [stamp(path) for path in paths]
@@ -82,13 +91,19 @@ def settings_in(path: Path) -> Any:
         raise InputError(f"{path} is damaged. Copy or download the encoder again.") from None
 
 
+def is_timms(folder: Path) -> bool:
+    return "pretrained_cfg" in settings_in(folder / "config.json")
+
+
 def _checked(folder: Path, name: str) -> Path:
     pickled = [
         path
         for path in folder.glob(f"{MODULE_FOLDERS}*.bin")
         if not path.with_name("model.safetensors").exists()
     ]
-    if pickled or not any(folder.glob("model*.safetensors")):
+    # timm knows no shards, and would fall back on a pickle beside them.
+    sharded = (folder / "model.safetensors.index.json").is_file() and not is_timms(folder)
+    if pickled or not (sharded or (folder / "model.safetensors").is_file()):
         raise InputError(
             f"The encoder {name} lacks a model.safetensors. Other formats can run code, so save "
             "it again as safetensors."

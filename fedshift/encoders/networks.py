@@ -11,7 +11,7 @@ from PIL.Image import Image, new
 from torch import Tensor, nn
 
 from fedshift.encoders.encoder import Takes
-from fedshift.encoders.files import INSTALL, settings_in
+from fedshift.encoders.files import INSTALL, is_timms
 from fedshift.errors import InputError
 from fedshift.support.arrays import Features
 
@@ -151,7 +151,7 @@ def load_network(folder: Path, name: str) -> Network:
     network: Network
     try:
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            if "pretrained_cfg" in settings_in(folder / "config.json"):
+            if is_timms(folder):
                 network = Timm(folder)
             else:
                 sees = (folder / "preprocessor_config.json").is_file()

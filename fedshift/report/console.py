@@ -48,10 +48,17 @@ def watch() -> Iterator[Callable[[Event], None]]:
         refresh_per_second=4,
     )
     task = progress.add_task("Starting", total=None)
+    tenths_done = 0
 
     def show(event: Event) -> None:
+        nonlocal tenths_done
         lead = f"{stamp(event.run, event.time)} " if event.time else ""
-        if event.kind == "stage":
+        if event.share is not None:
+            progress.update(task, description=printable(event.text), completed=event.share, total=1)
+            if not console.is_terminal and (lead or int(10 * event.share) != tenths_done):
+                console.print(lead + printable(event.text))
+            tenths_done = int(10 * event.share)
+        elif event.kind == "stage":
             console.print(lead + printable(event.text))
             progress.update(task, description=printable(event.text))
         elif event.kind in ("warning", "caution"):

@@ -47,7 +47,7 @@ def with_same_encoder(schema: Schema, settings: Settings) -> Schema:
 
 
 def encoding(federation: Federation) -> Iterator[float]:
-    """Gives the share that is done, until all is. No call lasts long enough to time out."""
+    """Gives each new percent that is done, as a share. No call lasts long enough to time out."""
     seconds = min(federation.timeout / 4, REAL_SECONDS) if federation.timeout else SIMULATED_SECONDS
 
     def read(_: Member, content: RecordDict) -> Weights:
@@ -56,6 +56,7 @@ def encoding(federation: Federation) -> Iterator[float]:
             raise ValueError("its share of encoded rows is not valid")
         return {"done": done}
 
+    told = -1
     while True:
         request = protocol.EncodingRequest(call=secrets.token_hex(8), seconds=seconds)
         configs = dict.fromkeys(federation.ranked(), protocol.body_config(request))
@@ -64,4 +65,6 @@ def encoding(federation: Federation) -> Iterator[float]:
         done, finished = total["done"]
         if round(finished) == len(senders):
             return
-        yield float(done) / len(senders)
+        if (percent := int(100 * done / len(senders))) != told:
+            told = percent
+            yield percent / 100

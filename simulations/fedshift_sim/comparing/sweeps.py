@@ -17,7 +17,7 @@ from fedshift_sim.comparing.folder import MACHINE_SETTINGS
 
 MOST_RUNS = 10_000
 # One value of these may hold a comma. The others are numbers, or names that cannot.
-COLUMNS, PATHS = ("label", "id", "site", "time"), ("dataset", "partition")
+COLUMNS, PATHS = ("label", "id", "site", "time", "text"), ("dataset", "partition", "encoder")
 WHOLE_TIME = re.compile(r"\d+ ?%|\d{4}-\d\d(-\d\d)?")
 SHAPING = ("method", "estimator", "adapt")  # they decide which other settings a row has
 
