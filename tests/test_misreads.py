@@ -7,6 +7,7 @@ import zipfile
 from datetime import timedelta
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
@@ -20,6 +21,7 @@ from fedshift.__main__ import main
 from fedshift.aggregation.sums import summed
 from fedshift.data.agreement import agree, check_fits, notes
 from fedshift.data.class_doubts import doubts_about_classes
+from fedshift.data.classes import class_positions
 from fedshift.data.description import by_name, describe
 from fedshift.data.new_rows import read_new_rows
 from fedshift.data.schema import Schema, encode, encode_labels
@@ -118,12 +120,35 @@ def test_the_base_case_has_no_warning(sites):
 @pytest.mark.parametrize("where", ["b/", "test"])
 @pytest.mark.parametrize(
     "names",
-    [(False, True), ("no", "Yes"), ("-0.0", "1.000"), ("00", "01"), ("0.0e+00", "1.0000e+00")],
+    [
+        (False, True),
+        ("no", "Yes"),
+        ("-.0", "1."),
+        ("00", "1.000"),
+        ("0e+00", "1.00e+00"),
+        "FT",
+        "ny",
+    ],
 )
 def test_spellings_of_one_class(sites, where, names):
     found = Federation(sites(labels(*names), where))
     assert found.inputs == Federation(sites()).inputs
     assert len(found.schema.classes) == 2 and not found.notes and not found.cautions
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "expected"),
+    [
+        ("1.50,2.5,1.0e+01,1e1", "1.5,2.50,10", [0, 1, 2, 3]),
+        ("1.10,1.100", "1.1,1.10", [1, 2]),
+        ("T,F", "0,1,2", [3, 3]),
+        ("N", "0,1", [2]),
+        ("T,F", "N,Y", [1, 0]),
+        ("T,1", "F,N,T,Y,Z", [2, 5]),
+    ],
+)
+def test_a_spelling_finds_its_class_only_where_it_can_mean_no_other(names, classes, expected):
+    assert class_positions(names.split(","), classes.split(",")) == expected
 
 
 def test_spellings_in_one_table_keep_to_one_style(tmp_path):
@@ -132,8 +157,11 @@ def test_spellings_in_one_table_keep_to_one_style(tmp_path):
     assert Federation(tmp_path / "t.csv").schema.classes == ("False", "True")
 
 
-def test_codes_that_one_file_tells_apart_stay_apart(sites):
-    assert set(Federation(sites(labels("1", "01"))).schema.classes) == {"1", "01"}
+@pytest.mark.parametrize("codes", [("1", "01"), ("1.1", "1.10")])
+def test_codes_that_one_file_tells_apart_stay_apart(sites, codes):
+    assert set(Federation(sites(labels(*codes))).schema.classes) == set(codes)
+    found = Federation(sites(coded(*codes, "2")), categorical="x")
+    assert "equal as numbers count as one category" in found.cautions[0].message
 
 
 def test_an_earlier_run_keeps_its_four_classes_and_its_numbers(sites):
@@ -162,6 +190,11 @@ def test_sites_that_share_no_class_are_named(sites, tmp_path):
         ("neg,pos", "neg,positive", "'pos', at 'a', looks like 'positive'"),
         ("healthy,helthy,ill", "healthy,ill", "'helthy', at 'a', looks like 'healthy'"),
         ("no,heart_attack", "no,heart attack", "looks like 'heart attack'"),
+        ("0,1,None", "0,1", "'None', at 'a', counts as a class"),
+        ("0,0.5,1", "0,1", "'0.5', at 'a', counts as a class"),
+        ("ill,well", "-999,ill,well", "'-999', at 'b', counts as a class"),
+        ("none,mild,-,+", "none,mild", None),
+        ("0,0.5,1,1.5", "0,1", None),
         ("0,1", "0,1,2", None),
         ("0,1,2", "0,1,3", None),
         ("none,stage 1,type A,A+", "none,stage 2,type B,A-", None),
@@ -169,7 +202,7 @@ def test_sites_that_share_no_class_are_named(sites, tmp_path):
         ("ileum,ilium,other", "ileum,ilium", None),
     ],
 )
-def test_a_class_that_may_go_by_two_names_is_named(here, there, said):
+def test_a_class_with_two_names_or_that_may_be_none_is_named(here, there, said):
     found = doubts_about_classes({"a": here.split(","), "b": there.split(",")})
     assert [said in note for note in found] == [True] if said else not found
 
@@ -202,6 +235,7 @@ def test_other_categories_in_the_test_rows_get_the_warning_of_predict(sites):
         ([7, 9, 11], 1e30),
         (range(7, 37), 9999),
         (range(7, 27), -99),
+        (range(7, 11), [999, 9999, 99999, -999999]),
         (range(7, 13), [9999, 99999, 999999, 88888, 77777, 12345]),
     ],
 )
@@ -210,6 +244,15 @@ def test_extreme_numbers_do_not_set_the_scale(sites, rows, value):
     assert found.columns["x"].scale == pytest.approx(Federation(sites()).columns["x"].scale, 0.03)
     assert "extreme-values at a" in found.warning and "in 'x'" in found.warning
     assert "train.csv, row 9" in found.warning
+
+
+def test_a_code_for_a_blank_is_found_among_few_numbers(sites):
+    assert extreme(np.float32([48, 71, -999, 55])).tolist() == [False, False, True, False]
+    assert not extreme(np.float32([50, 51, 52, 99])).any()
+    folder = sites()
+    (folder / "new.csv").write_text("id,x,z\np,-999,0.1\n")
+    [warning] = read_new_rows(folder / "new.csv", Federation(folder).schema, "id").warnings
+    assert "'x' has -999 at" in warning
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
@@ -229,7 +272,7 @@ def test_tails_zeros_and_rare_flags_are_not_extreme(seed, count):
 
 @pytest.mark.parametrize(
     ("column", "factor"),
-    [("x", 1000), ("x", 0.001), ("x", 2.54), ("x", 0), ("z", 100), ("z", 1e-3)],
+    [("x", 1000), ("x", 0.001), ("x", 2.54), ("x", 0), ("x", -1), ("z", 100), ("z", 1e-3)],
 )
 def test_the_site_on_another_scale_is_named(sites, column, factor):
     folder = sites(lambda t: t.assign(**{column: t[column] * factor}), "c/", names="abc")
@@ -311,6 +354,16 @@ def test_codes_are_categories_at_every_site(sites):
     # Real sites cannot see each other's columns.
     warnings = " ".join(map(str, Federation(folder, thresholds="site").cautions))
     assert "--categorical at every site" in warnings
+
+
+def test_a_header_may_say_that_numbers_are_codes(sites):
+    folder = sites(lambda t: coded(110, 250, 401)(t).rename(columns={"x": "ICD_code"}))
+    assert Federation(folder).columns["ICD_code"].categories == ("110", "250", "401")
+
+
+def test_other_ways_to_write_a_number(tmp_path):
+    (tmp_path / "t.csv").write_text("x|z\n₹12,34,567.5|a\n1\u2009234|b\n$-5|c\n–2.5|d\n", "utf-8")
+    assert read_table(tmp_path / "t.csv").numbers("x").tolist() == [1234567.5, 1234, -5, -2.5]
 
 
 def test_flags_overrule_the_guesses(sites):
@@ -420,6 +473,12 @@ def test_a_first_row_of_data_is_no_header(tmp_path, text, label):
     assert read_table(tmp_path / "t.csv", Reading(header=True), label).header[0] == label
 
 
+def test_a_missing_column_in_a_header_of_numbers_points_to_no_header(tmp_path):
+    (tmp_path / "t.csv").write_text("6,148,ill\n1,85,well\n")
+    with pytest.raises(InputError, match=r"no column 'y'.*--no-header"):
+        read_table(tmp_path / "t.csv", label="y").require("y")
+
+
 def test_without_a_header_columns_go_by_position(sites):
     def save(table, path):
         table[["y", "id", "x", "z"]].to_csv(path.with_suffix(".csv"), index=False, header=False)
@@ -479,8 +538,25 @@ def as_workbook(table, path):
         table.to_excel(book, sheet_name="Rows", index=False, startrow=2)
 
 
+def as_zstandard(table, path):
+    with pa.output_stream(f"{path}.csv.zst") as file:
+        file.write(table.to_csv(index=False).encode())
+
+
+def as_spark_does(table, path):
+    table.to_parquet(f"{path}.snappy.parquet")
+
+
 @pytest.mark.parametrize(
-    "save", [packed(gzip.open, "gz"), packed(bz2.open, "bz2"), as_zip, as_workbook]
+    "save",
+    [
+        packed(gzip.open, "gz"),
+        packed(bz2.open, "bz2"),
+        as_zip,
+        as_zstandard,
+        as_spark_does,
+        as_workbook,
+    ],
 )
 def test_other_containers_equal_csv(sites, save):
     assert Federation(sites(save=save)).inputs == Federation(sites()).inputs
@@ -492,6 +568,17 @@ def test_a_workbook_keeps_its_types_and_row_numbers(tmp_path):
     raw = read_table(tmp_path / "t.xlsx")
     assert (raw.numbers("x").tolist(), raw.numbers("t").tolist()) == ([1.234, 2.345], [1.5, 2])
     assert (raw.typed("zip").to_pylist(), raw.lines.tolist()) == (["02116", "NA"], [4, 5])
+
+
+def test_a_workbook_is_read_as_it_is_shown(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["x", "stay", "y"], [2116, timedelta(hours=30), "#DIV/0!"], [10001]):
+        book.active.append(row)
+    book.active["A2"].number_format = "00000"
+    book.save(tmp_path / "t.xlsx")
+    raw = read_table(tmp_path / "t.xlsx")
+    cells = [raw.typed(name).to_pylist() for name in raw.header]
+    assert cells == [["02116", "10001"], ["108000", ""], ["#DIV/0!", ""]]
 
 
 def test_a_workbook_beside_a_csv_file_is_ignored(sites):

@@ -1,11 +1,11 @@
-"""Signs, in the names of the sites' classes, that one class goes by two names."""
+"""Signs, in the names of the sites' classes, that one goes by two names, or is no class."""
 
 import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, islice
 
-from fedshift.data.classes import meaning
+from fedshift.data.classes import meanings
 from fedshift.support.spelling import key, listed, shown
 
 Classes = Mapping[str, Sequence[str]]  # by the site's name
@@ -14,31 +14,51 @@ CURE = "If they mean the same, spell them alike."
 MOST_COMPARED = 100  # among more classes, some look alike by chance
 MOST_NAMED = 3
 SHORTEST_STEM, SHORTEST_MISSPELT = 3, 5
+WHOLE = re.compile(r"-?\d+")
+SIGN_FOR_A_BLANK = re.compile(r"--+|[.–]|\\n|<null>|\(null\)|\(blank\)|-99+|9999+")
+NO_WHOLE_NUMBER = re.compile(r"-|none|nil|nat|missing|unknown|undefined|n\.?[ad]\.?|-?\d+\.\d+")
 NEGATIONS = re.compile(r"(a|ab|an|im|in|non|un)")
 
 
 def doubts_about_classes(sites: Classes) -> list[str]:
-    return [*_unlinked(sites)] or [*_numbered_otherwise(sites), *_alike(sites)]
+    meant = meanings({each for classes in sites.values() for each in classes})
+    twice = [*_unlinked(sites, meant)] or [*_numbered_otherwise(sites, meant), *_alike(sites)]
+    return [*twice, *_placeholders(sites, meant)]
 
 
-def _unlinked(sites: Classes) -> Iterator[str]:
+def _placeholders(sites: Classes, meant: Mapping[str, str]) -> Iterator[str]:
+    """Signs for a blank; among numbered classes, also words for one, and a lone fraction."""
+    odd = {name for name in meant if SIGN_FOR_A_BLANK.fullmatch(meant[name])}
+    rest = {name for name in meant.keys() - odd if not WHOLE.fullmatch(meant[name])}
+    lone = len({meant[name] for name in rest}) == 1
+    if lone and len({meant[name] for name in meant.keys() - odd - rest}) > 1:
+        odd |= {name for name in rest if NO_WHOLE_NUMBER.fullmatch(meant[name])}
+    for name in sorted(odd)[:MOST_NAMED]:
+        holders = [site for site, classes in sites.items() if name in classes]
+        yield (
+            f"The label {shown(name)}, at {listed(holders, 3)}, counts as a class. If it is a slip "
+            "or stands for a blank, empty those cells."
+        )
+
+
+def _unlinked(sites: Classes, meant: Mapping[str, str]) -> Iterator[str]:
     """Sites that no chain of shared classes links may just spell them differently."""
     groups: list[set[str]] = []
     for classes in dict.fromkeys(map(tuple, sites.values())):
-        own = set(map(meaning, classes))
+        own = {meant[name] for name in classes}
         linked = own.union(*(group for group in groups if group & own))
         groups = [group for group in groups if not group & own] + [linked]
     if len(groups) > 1:
-        members = [[n for n, c in sites.items() if meaning(c[0]) in each] for each in groups]
+        members = [[n for n, c in sites.items() if meant[c[0]] in each] for each in groups]
         yield f"Some sites share no class: {_contrast(sites, members)}. {CURE}"
 
 
-def _numbered_otherwise(sites: Classes) -> Iterator[str]:
+def _numbered_otherwise(sites: Classes, meant: Mapping[str, str]) -> Iterator[str]:
     """Two codings of as many classes, such as 0 and 1 against 1 and 2, or against −1 and 1."""
     codings: dict[frozenset[str], list[str]] = {}
     for name, classes in sites.items():
-        codings.setdefault(frozenset(map(meaning, classes)), []).append(name)
-    if len(codings) != 2 or not all(re.fullmatch(r"-?\d+", c) for each in codings for c in each):
+        codings.setdefault(frozenset(meant[each] for each in classes), []).append(name)
+    if len(codings) != 2 or not all(WHOLE.fullmatch(c) for each in codings for c in each):
         return
     low, high = sorted(sorted(map(int, each)) for each in codings)
     if [n + 1 for n in low] == high or (low, high) == ([-1, 1], [0, 1]):

@@ -3,7 +3,8 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from decimal import MAX_PREC, Context, Decimal
 
 import numpy as np
 
@@ -14,10 +15,13 @@ from fedshift.support.arrays import Ints
 from fedshift.support.spelling import commonest_spellings, key, natural_order, shown, tidy
 
 FRACTION = re.compile(r"-?\d*[.,]\d+([eE][-+]?\d+)?")
-WHOLE_NUMBER = re.compile(r"\+?(-?)0*(\d+)([.,]0+)?(e\+?0+)?")  # 01, 1.000, and NumPy's 1.0e+00
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]\d\d|e\+?0+)?|[-+]?\d+,0+")
 TRUTHS = {"false": "0", "no": "0", "true": "1", "yes": "1"}
+INITIALS = ({"f": "0", "t": "1"}, {"n": "0", "y": "1"})  # as R and PostgreSQL export them
+STYLES = (("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y"))
 # What a division by zero or a broken formula leaves in a cell.
 FAILED = re.compile(r"[-+]?(inf|infinity|∞|1\.#(inf|ind|qnan)0*)|#[\w/]+[!?]|err:5\d\d|-nan")
+EXACT = Context(prec=MAX_PREC)
 FEWEST_ROWS_OF_SUCH_A_CLASS = 5  # among words, where inf may stand for infection
 CONTINUOUS = (
     "fedshift predicts classes: group the values into a few or, if they are classes, put a letter "
@@ -37,10 +41,18 @@ def merge_spellings(spellings: Sequence[str], codes: Ints) -> tuple[Ints, tuple[
 
 def meaning(name: str) -> str:
     """The same for 1, 1.000, 01, true and yes, which exports give for one class."""
-    number = WHOLE_NUMBER.fullmatch(folded := key(name))
-    if number is None:
+    if not NUMBER.fullmatch(folded := key(name)):
         return TRUTHS.get(folded, folded)
-    return number[1] * (number[2] != "0") + number[2]
+    return format(Decimal(folded.replace(",", ".")).normalize(EXACT) or Decimal(0), "f")
+
+
+def meanings(names: Iterable[str]) -> dict[str, str]:
+    """Each name's `meaning`. T and F, or Y and N, are 1 and 0 where there is no other class."""
+    meant = {name: meaning(name) for name in names}
+    found = set(meant.values()) - {"0", "1"}
+    pairs = [pair for pair in INITIALS if pair.keys() <= found]
+    initials = {letter: truth for pair in pairs for letter, truth in pair.items()}
+    return {n: initials.get(m, m) for n, m in meant.items()} if found == initials.keys() else meant
 
 
 def class_positions(names: Sequence[str], classes: Sequence[str]) -> list[int]:
@@ -48,10 +60,10 @@ def class_positions(names: Sequence[str], classes: Sequence[str]) -> list[int]:
     if tuple(names) == tuple(classes):
         return list(range(len(names)))
     spelt = {key(name): position for position, name in enumerate(classes)}
-    meanings = list(map(meaning, classes))
-    once = {each for each, count in Counter(meanings).items() if count == 1}
-    meant = {each: position for position, each in enumerate(meanings) if each in once}
-    return [spelt.get(key(name), meant.get(meaning(name), len(classes))) for name in names]
+    meant = meanings([*names, *classes])
+    counts = Counter(meant[name] for name in classes)
+    once = {meant[name]: at for at, name in enumerate(classes) if counts[meant[name]] == 1}
+    return [spelt.get(key(name), once.get(meant[name], len(classes))) for name in names]
 
 
 def one_spelling(counts: Mapping[str, int], apart: Collection[str] = ()) -> dict[str, str]:
@@ -60,23 +72,24 @@ def one_spelling(counts: Mapping[str, int], apart: Collection[str] = ()) -> dict
     Classes keep to one style, that of most rows: False and True, not False and 1.
     """
     spelt = commonest_spellings(counts.items())
+    meant = meanings([*counts, *spelt.values()])
     styles: Counter[str] = Counter()
     for name, count in counts.items():
         styles[_style(name)] += count
     chosen: dict[str, str] = {}
     for name in sorted(spelt.values(), key=lambda n: (-styles[_style(n)], len(n), n)):
-        chosen.setdefault(meaning(name), name)
-    return {n: spelt[key(n)] if meaning(n) in apart else chosen[meaning(n)] for n in counts}
+        chosen.setdefault(meant[name], name)
+    return {n: spelt[key(n)] if meant[n] in apart else chosen[meant[n]] for n in counts}
 
 
 def told_apart(classes: Collection[str]) -> set[str]:
-    """The meanings that one file has in two spellings, as the codes 1 and 01."""
-    numbers = {key(name) for name in classes if key(name).isdecimal()}
+    """The meanings that one file has in two spellings, as the codes 1 and 01, or 1.1 and 1.10."""
+    numbers = {key(name) for name in classes if key(name).isdecimal() or "." in meaning(name)}
     return {each for each, count in Counter(map(meaning, numbers)).items() if count > 1}
 
 
 def _style(name: str) -> str:
-    return {"true": "false", "yes": "no"}.get(key(name), key(name) if key(name) in TRUTHS else "")
+    return next((pair[0] for pair in STYLES if key(name) in pair), "")
 
 
 def read_classes(

@@ -20,7 +20,7 @@ from fedshift.data.tables.encoding import (
     category_positions,
     filled_numbers,
 )
-from fedshift.data.tables.extremes import extreme
+from fedshift.data.tables.extremes import NINES, extreme
 from fedshift.shift.cautions import DataCode
 from fedshift.support.arrays import Features
 from fedshift.support.spelling import key, listed, shown
@@ -30,7 +30,7 @@ UNKNOWN_SHARE_WORTH_A_WARNING = 0.1
 MOST_NAMED = 5
 ABSURD = 100  # deviations, which a single number is not away by chance
 DWARFED = 50
-ANOTHER_UNIT = "Look for another unit or decimal mark, or a code that stands for a blank."
+ANOTHER_UNIT = "Look for another unit, sign or decimal mark, or a code that stands for a blank."
 
 
 class Finding(NamedTuple):
@@ -187,7 +187,10 @@ def _extremes(rows: Rows, schema: Schema, named: dict[str, str], which: str) -> 
         away = np.abs(numbers.astype(float) - encoding.mean) / encoding.scale
         far, filled = away > FURTHEST, ~np.isnan(numbers)
         if far.any():
-            far[filled] &= extreme(numbers[filled])
+            evident = extreme(numbers[filled])
+            if which != "training":  # A few rows show no gap.
+                evident |= np.isin(numbers[filled], NINES) | (away[filled] > ABSURD)
+            far[filled] &= evident
         if far.any():
             found[encoding.name] = (
                 f"{numbers[far][0]:.7g} at {_place(rows, far)}"
@@ -258,6 +261,8 @@ def _far_apart(numbers: Features, others: _Spread, trusted: bool = False) -> boo
         return away > ABSURD
     if others.is_of_flags and len(np.unique(numbers)) == 2:  # 1 and 2, where others have 0 and 1
         return True
+    if own.mean * others.mean < 0 and away > FURTHEST / 2 and abs(own.mean) > 2 * own.deviation:
+        return True  # as where one site gives depths as negative heights
     twofold = not 0.5 < own.size / others.size < 2
     # Two units among the others would make their deviation exceed their mean.
     one_unit = (trusted and own.deviation > 0) or others.deviation < 0.95 * abs(others.mean)

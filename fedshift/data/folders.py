@@ -15,7 +15,10 @@ from fedshift.support.spelling import is_hidden, listed, shown
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 # These count only where there is none of the above, of which they may be the original.
-OTHER_TABLES = re.compile(r"\.(xls[xm]?|ods|(csv|tsv|txt)\.(gz|bz2|xz|zip))$", re.IGNORECASE)
+OTHER_TABLES = re.compile(
+    r"\.(xls[xm]?|ods|(csv|tsv|txt)\.(gz|bz2|xz|zip|zst)|(snappy|gz|zstd)\.parquet|parquet\.gzip)$",
+    re.IGNORECASE,
+)
 
 
 def entries(folder: Source) -> Sequence[Source]:

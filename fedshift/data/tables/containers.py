@@ -5,13 +5,17 @@ import csv
 import gzip
 import io
 import lzma
+import re
 import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Collection
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
+
+import pyarrow as pa
 
 from fedshift.data.limits import MOST_BYTES
 from fedshift.errors import InputError
@@ -22,6 +26,7 @@ Opener = Callable[[], IO[bytes]]
 BLOCK = 2**20
 ENGINES = {".xlsx": "openpyxl", ".xlsm": "openpyxl", ".xls": "xlrd", ".ods": "odfpy"}
 HEADER_WITHIN = 20  # rows
+PADDED = re.compile("00+")
 
 
 def _only_member(path: Path) -> IO[bytes]:
@@ -35,8 +40,12 @@ def _only_member(path: Path) -> IO[bytes]:
         return archive.open(files[0])
 
 
+def _zstandard(path: Path) -> IO[bytes]:
+    return io.BufferedReader(pa.input_stream(path, "zstd"))
+
+
 UNPACKERS: dict[str, Any] = {
-    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _only_member,
+    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _only_member, ".zst": _zstandard,
 }  # fmt: skip
 
 
@@ -72,15 +81,13 @@ def sheet_as_csv(path: Path, wanted: Collection[str]) -> Opener:
 
 
 def _sheets(path: Path) -> dict[str, list[list[str]]]:
-    import pandas as pd
-
     suffix = path.suffix.lower()
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 _check_size(path, sum(entry.file_size for entry in archive.infolist()))
         with warnings.catch_warnings(action="ignore"):  # of styles and other things not read
-            frames = pd.read_excel(path, None, header=None, dtype=object, na_filter=False)
+            return _rows_by_sheet(path)
     except ImportError:
         raise InputError(
             f"Reading {path} needs {ENGINES[suffix]}. Run pip install {ENGINES[suffix]}, or save "
@@ -90,14 +97,44 @@ def _sheets(path: Path) -> dict[str, list[list[str]]]:
         raise
     except Exception:  # each engine has errors of its own
         raise _damaged(path) from None
+
+
+def _rows_by_sheet(path: Path) -> dict[str, list[list[str]]]:
+    import pandas as pd
+
+    with pd.ExcelFile(path) as file:
+        if file.engine == "openpyxl":  # pandas would drop the cells' formats and errors
+            return {sheet.title: _as_shown(sheet) for sheet in file.book.worksheets}
+        frames = file.parse(None, header=None, dtype=object, na_filter=False)
     return {
         str(name): [list(map(_as_text, row)) for row in frame.to_numpy()]
         for name, frame in frames.items()
     }
 
 
+def _as_shown(sheet: Any) -> list[list[str]]:
+    sheet.reset_dimensions()  # which some programs save wrongly
+    rows = [list(map(_with_its_zeros, row)) for row in sheet.rows]
+    for row in rows:
+        while row and not row[-1]:
+            row.pop()
+    width = max(map(len, rows), default=0)
+    return [row and row + [""] * (width - len(row)) for row in rows]
+
+
+def _with_its_zeros(cell: Any) -> str:
+    """A postcode is often the number 2116, shown as 02116."""
+    if type(cell.value) is int and PADDED.fullmatch(cell.number_format):
+        return str(cell.value).zfill(len(cell.number_format))
+    return _as_text(cell.value)
+
+
 def _as_text(cell: object) -> str:
-    text = str(cell)
+    if isinstance(cell, timedelta):
+        cell = cell.total_seconds()
+    if isinstance(cell, float) and cell.is_integer():
+        cell = int(cell)
+    text = "" if cell is None else str(cell)
     # The number 1.234 must not pass for a thousand.
     return f"{text}0" if isinstance(cell, float) and text[-4:-3] == "." else text
 

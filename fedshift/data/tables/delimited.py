@@ -98,7 +98,8 @@ def read_cells(path: Path, opener: Opener, dialect: Dialect) -> tuple[list[pa.Ch
 
     # Arrow reads ahead in a thread, which must not be left calling a Python file after an error.
     with opener() as file:
-        source = path if isinstance(file, io.BufferedReader) else pa.BufferReader(file.read())
+        as_it_lies = isinstance(getattr(file, "raw", None), io.FileIO)
+        source = path if as_it_lies else pa.BufferReader(file.read())
 
     def skip_if_empty(row: pyarrow.csv.InvalidRow) -> str:
         if row.number > dialect.header_line and row.text.strip(f'{dialect.separator} \t"\x1a'):

@@ -7,24 +7,42 @@ from fedshift.support.arrays import Features
 
 GAP = 10  # times as far from the median as the furthest ordinary number
 FEW, WIDE_GAP = 20, 100  # few numbers leave lesser gaps by chance
-NINES, GAP_BEFORE_NINES = [-9, -99, -999, -9999, 99, 999, 9999], 3  # the usual codes for a blank
+NINES = [-9, *(sign * (10**digits - 1) for digits in range(2, 8) for sign in (-1, 1))]
+GAP_BEFORE_NINES = 3
 STRAY_SHARE, SHARE_BEYOND_A_WIDE_GAP = 0.02, 0.1  # of any values
 CODE_SHARE, MOST_CODES = 0.4, 3  # of values that repeat, as codes for a blank do
 
 
 def extreme(numbers: Features) -> NDArray[np.bool]:
     """Which of `numbers`, none of them NaN, lie beyond a wide gap. A long tail has no such gap."""
-    count = len(numbers)
-    if count < 3:
-        return np.zeros(count, bool)
+    if len(numbers) < 3:
+        return np.zeros(len(numbers), bool)
     ordered = np.sort(numbers)
+    if (nines := _nines(ordered)) is None:
+        return _beyond_a_gap(numbers, ordered)
+    found = np.isin(numbers, nines)
+    found[~found] = extreme(numbers[~found])
+    return found
+
+
+def _nines(ordered: Features) -> Features | None:
+    """The usual codes for a blank, at either end, where they stand apart from the other numbers."""
+    if ordered[0] not in NINES and ordered[-1] not in NINES:
+        return None
+    others = ordered[~np.isin(ordered, NINES)].astype(float)
+    if len(others) < 2:
+        return None
+    median, count = others[len(others) // 2], len(ordered)
+    reach = max(median - others[0], others[-1] - median)
+    if count < FEW:  # Few numbers may lie close together by chance.
+        reach = max(reach * GAP / GAP_BEFORE_NINES, abs(median))
+    apart = ordered[np.abs(ordered - median) > GAP_BEFORE_NINES * reach]
+    return np.unique(apart) if reach and 0 < len(apart) <= CODE_SHARE * count else None
+
+
+def _beyond_a_gap(numbers: Features, ordered: Features) -> NDArray[np.bool]:
+    count = len(numbers)
     median, gap = float(ordered[count // 2]), GAP if count >= FEW else WIDE_GAP
-    if count >= FEW and (ordered[0] in NINES or ordered[-1] in NINES):
-        nines = np.isin(numbers, [end for end in ordered[[0, -1]] if end in NINES])
-        away = np.abs(numbers.astype(float) - median)
-        furthest = away[~nines].max(initial=0)
-        if nines.mean() <= CODE_SHARE and away[nines].min() > GAP_BEFORE_NINES * furthest > 0:
-            return nines
     low, *middle, high = np.abs(
         ordered[[0, count // 4, -1 - count // 4, -1]].astype(float) - median
     )

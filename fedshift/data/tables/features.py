@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedshift.data.classes import told_apart
 from fedshift.data.tables.columns import NO_NUMBER, Column, Kind
 from fedshift.data.tables.delimited import check_width
 from fedshift.data.tables.kinds import TRUTHS, read_column, read_column_as
@@ -74,11 +75,23 @@ def guesses(raw: RawTable, columns: Sequence[Column], reading: Reading) -> Itera
             f"The numbers in {listed(codes)} look like codes, and are read as categories. If they "
             "are amounts, name the column with --numeric."
         )
+    if merged := [c.name for c in columns if c.kind == "categories" and _merges_codes(raw, c)]:
+        yield (
+            f"In {listed(merged)}, codes that are equal as numbers count as one category, as 01 "
+            "and 1 would. If they differ, put a letter in front of each."
+        )
     forced = [column for column in columns if flags.get(key(column.name)) == "numeric"]
     if wordy := [c.name for c in forced if set(c.words) - {"", *NO_NUMBER, *TRUTHS}]:
         yield f"By --numeric, the words in {listed(wordy)} are read as blanks."
     for position in raw.unnamed[:1]:
         yield f"Column {position} has no name, so it is left out. To use it, name it."
+
+
+def _merges_codes(raw: RawTable, column: Column) -> bool:
+    if column.numbers is None:
+        return False
+    codes = raw.text(column.name).unique().drop_null().to_pylist()
+    return bool(told_apart([code for code in codes if code[0].isdecimal()]))
 
 
 def with_a_gap_at(raw: RawTable, label: str) -> RawTable:

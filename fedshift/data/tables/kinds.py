@@ -28,7 +28,8 @@ IDENTIFIER_HEADER = re.compile(
     r"|(record|case|account|row) (no|nr|number)|unnamed \d+"
 )
 FREE_TEXT_HEADER = re.compile(r"(.* )?(notes?|comments?|remarks?)|free text")
-POSTCODE_HEADER = re.compile(r"(.* )?(zip|zip ?code|post(al)? ?code)")
+POSTCODE_HEADER = re.compile(r"(.* )?(zip|zip ?code|post(al)? ?code|plz)")
+CODE_HEADER = re.compile(r"(.* )?(code|fips|icd ?(9|10)?)")
 PADDED = r"^0\d+(\.\d+)?$"
 LARGEST_EXACT = 2**24  # in float32
 DATE = re.compile(r"\d{1,4}([-/.])(\d{1,2}|[a-z]{3})\1\d{1,4}([ t].*)?")
@@ -48,7 +49,7 @@ def read_column(raw: RawTable, name: str, flag: str | None = None) -> Column:
     numbers, column = _parse(raw, name)
     kind = _kind(raw, column, numbers)
     if kind == "numbers":
-        kind = _kind_of_codes(raw, name, numbers, bool(POSTCODE_HEADER.fullmatch(spaced))) or kind
+        kind = _kind_of_codes(raw, name, numbers, spaced) or kind
     if kind == "categories" and FREE_TEXT_HEADER.fullmatch(spaced):
         kind = "free text"
     if kind == "categories":
@@ -66,24 +67,29 @@ def read_column_as(raw: RawTable, name: str, kind: Kind, flag: str | None = None
     return column
 
 
-def _kind_of_codes(raw: RawTable, name: str, exact: Floats, postcodes: bool) -> Kind | None:
+def _kind_of_codes(raw: RawTable, name: str, exact: Floats, header: str) -> Kind | None:
     """Numbers with a zero in front, such as 02116, are codes. Short ones may be just padded."""
     numbers = exact[~np.isnan(exact)]
     if not len(numbers) or numbers.min() < 0:
         return None
-    longest = 0
-    if not postcodes:
-        cells = raw.cells[name]
-        # A large column of measurements is not searched.
-        if pa.types.is_primitive(cells.type) or len(np.unique(numbers[:5000])) > MOST_CATEGORIES:
-            return None
-        distinct = raw.text(name).unique()
-        padded = distinct.filter(pc.match_substring_regex(distinct, PADDED))
-        if not (longest := pc.max(pc.utf8_length(padded)).as_py()):
-            return None
+    postcodes = POSTCODE_HEADER.fullmatch(header)
+    named = postcodes or (CODE_HEADER.fullmatch(header) and numbers.max() > 1)
+    longest = 0 if postcodes else _longest_padded(raw, name, numbers)
+    if not (named or longest):
+        return None
     if len(np.unique(numbers)) <= min(max(10, len(numbers) / 3), MOST_CATEGORIES):
         return "categories"
     return "identifiers" if postcodes or (longest >= 5 and not (numbers % 1).any()) else None
+
+
+def _longest_padded(raw: RawTable, name: str, numbers: Floats) -> int:
+    """A large column of measurements is not searched."""
+    typed = pa.types.is_primitive(raw.cells[name].type)
+    if typed or len(np.unique(numbers[:5000])) > MOST_CATEGORIES:
+        return 0
+    distinct = raw.text(name).unique()
+    padded = distinct.filter(pc.match_substring_regex(distinct, PADDED))
+    return pc.max(pc.utf8_length(padded)).as_py() or 0
 
 
 def _parse(raw: RawTable, name: str) -> tuple[Floats, Column]:

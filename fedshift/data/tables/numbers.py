@@ -11,15 +11,18 @@ import pyarrow.compute as pc
 from fedshift.support.arrays import Floats
 
 OTHER_MARK = {".": ",", ",": "."}
-SPACES = " \u00a0\u202f"
-CURRENCIES = "$€£¥"
+SPACES = " \u00a0\u2009\u202f"
+CURRENCIES = "$€£¥₹₩₽₺₪"
 
 
 def _grammar(mark: str) -> str:
     grouped = rf"[1-9]\d{{0,2}}([{OTHER_MARK[mark]}'’{SPACES}]\d{{3}})+"
+    if mark == ".":
+        grouped += r"|[1-9]\d?(,\d\d)+,\d{3}"  # lakhs and crores
     digits = rf"(({grouped}|\d+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
     unit = f"[{SPACES}]?[{CURRENCIES}%]"
-    return rf"^[-+−]?([{CURRENCIES}][{SPACES}]?)?{digits}({unit})?$"
+    currency = f"[{CURRENCIES}][{SPACES}]?"
+    return rf"^([-+−–]?({currency})?|{currency}[-−]){digits}({unit})?$"
 
 
 GRAMMARS = {mark: _grammar(mark) for mark in OTHER_MARK}
@@ -90,7 +93,7 @@ def as_floats(cells: pa.Array) -> Floats:
 
 def _read_with(cells: pa.Array, mark: str) -> Floats:
     plain = pc.if_else(pc.match_substring_regex(cells, GRAMMARS[mark]), cells, None)
-    plain = pc.replace_substring(plain, "−", "-")
+    plain = pc.replace_substring(pc.replace_substring(plain, "−", "-"), "–", "-")
     plain = pc.replace_substring_regex(plain, f"[^-+0-9eE{mark}]", "")
     values = as_floats(pc.replace_substring(plain, ",", "."))
     return np.where(pc.ends_with(cells, "%").to_numpy(zero_copy_only=False), values / 100, values)

@@ -38,6 +38,8 @@ def plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     if isinstance(kind, pa.BaseExtensionType):
         stored = pa.chunked_array([chunk.storage for chunk in cells.chunks], kind.storage_type)
         return cells if kind.extension_name.startswith("pandas.") else plain(stored)
+    if pa.types.is_dictionary(kind) and pa.types.is_duration(kind.value_type):
+        return plain(cells.cast(kind.value_type))
     if pa.types.is_duration(kind):
         ticks = cells.cast(pa.int64()).cast(pa.float64(), safe=False)
         return pc.divide(ticks, float(PER_SECOND[kind.unit]))

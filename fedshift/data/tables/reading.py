@@ -14,7 +14,8 @@ from fedshift.data.limits import MOST_BYTES
 from fedshift.data.memory import InMemory, Source
 from fedshift.data.tables.containers import ENGINES, Opener, opener_of, sheet_as_csv
 from fedshift.data.tables.delimited import check_width, find_dialect, read_cells
-from fedshift.data.tables.numbers import as_floats, plain_numbers, read_numbers
+from fedshift.data.tables.headers import NO_HEADER
+from fedshift.data.tables.numbers import as_floats, marks_that_fit, plain_numbers, read_numbers
 from fedshift.data.tables.options import AS_GUESSED, Reading
 from fedshift.data.tables.parquet import plain, read_parquet
 from fedshift.errors import InputError
@@ -59,8 +60,12 @@ class RawTable:
 
     def require(self, name: str) -> str:
         if (column := self.find(name)) is None:
+            numbers = [each for each in self.cells if marks_that_fit(each)]
+            like_data = self.separator and 2 * len(numbers) >= len(self.cells)
+            by_position = self.header == [str(n + 1) for n in range(len(self.cells))]
             raise InputError(
                 f"{self.path} has no column {shown(name)}. Its header has {listed(self.cells, 20)}."
+                + (f" {NO_HEADER}." if like_data and not by_position else "")
                 + suggestion(name, self.header)
             )
         return column
