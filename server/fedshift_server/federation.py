@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import TypeVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, RecordDict
@@ -64,18 +65,17 @@ class Question:
 
     @cached_property
     def messages(self) -> dict[Member, Message]:
-        return {
-            member: Message(
-                RecordDict(
-                    {**self.records, "config": ConfigRecord({**self.common_config, **config})}
-                ),
-                dst_node_id=member.node_id,
-                message_type=self.message_type,
-                ttl=self.ttl,
-            )
-            for member, config in self.configs.items()
-            if member.node_id is not None and member in self.online
-        }
+        """Equal instructions share their content, as in Flower's own strategies."""
+        messages = {}
+        for config, alike in groupby(self.configs, self.configs.__getitem__):
+            record = ConfigRecord({**self.common_config, **config})
+            content = RecordDict({**self.records, "config": record})
+            for member in alike:
+                if member.node_id is not None and member in self.online:
+                    messages[member] = Message(
+                        content, member.node_id, self.message_type, ttl=self.ttl
+                    )
+        return messages
 
 
 @dataclass

@@ -58,6 +58,8 @@ def cases() -> Iterator[tuple[str, dict[str, Any]]]:
     local = {"predictor": "local", "predictor_steps": 3, "weighting": "loss"}
     yield "local predictors", {"method": "iw-erm", **local}
     yield "OLSA", OLSA
+    for model in ("mlp", "cnn"):
+        yield f"{model}, with noise", {"model": model, "epsilon": 8, "augment": "none"}
     yield "a user's GRU, with OLSA", {"model": Recurrent, **OLSA}
 
 
