@@ -24,7 +24,7 @@ from fedshift_server.deployment.folder import ServerFolder
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 600  # reached only when something hangs
-ALLOWED = [f"--allow=gated_model:{name}" for name in ("plain", "normalised", "large")]
+ALLOWED = [f"--allow=gated_model:{name}" for name in ("plain", "normalised", "large", "wide")]
 
 
 def wait_for(condition, *commands):

@@ -29,6 +29,11 @@ def large(shape, classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 80_000), nn.Linear(80_000, classes))
 
 
+def wide(shape, classes):
+    """Of 5 MB, just enough to travel in parts."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 16_000), nn.Linear(16_000, classes))
+
+
 def _gated(model):
     model.register_forward_pre_hook(lambda model, _: _wait("train" if model.training else ""))
     if "GATE" in os.environ:

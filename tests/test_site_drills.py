@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+import time
 
 import pytest
 
@@ -30,10 +31,10 @@ def test_a_slow_or_dying_upload_holds_up_no_round(federation):
         Bundle.read(path).model_copy(update={"address": f"localhost:{line.port}"}).write(path)
         federation.serve()
         federation.connect("a", "b")
-        large = QUICK | {"model": "gated_model:large", "lr": 1e-4}
+        large = QUICK | {"model": "gated_model:wide", "lr": 1e-4}
 
-        # At 16 kB a second, its 23 MB would take longer than the test's patience.
-        run = federation.run("slow", rounds=2, round_timeout=60, **large)
+        # At 16 kB a second, its 5 MB would take four minutes.
+        run = federation.run("slow", rounds=2, round_timeout=30, **large)
         wait_for(line.crawling.is_set, run)
         run.says("Left out b in round 1: no reply in time.")
         line.fast.set()
@@ -43,7 +44,9 @@ def test_a_slow_or_dying_upload_holds_up_no_round(federation):
         line.slow_down()
         run = federation.run("dying", rounds=1, round_timeout=6000, **large)
         wait_for(line.crawling.is_set, run)
-        federation.sites["b"].crash()
+        began = time.monotonic()
+        federation.sites["b"].stop()
+        assert time.monotonic() - began < 60
         assert "Left out b in round 1: it is offline." in run.ends()
 
 

@@ -25,11 +25,7 @@ from flwr.supercore.inflatable.inflatable_protobuf_utils import (
     make_pull_object_fn_protobuf,
     make_push_object_fn_protobuf,
 )
-from flwr.supercore.inflatable.inflatable_utils import (
-    ObjectPullError,
-    ObjectPushError,
-    push_objects,
-)
+from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectPushError
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
@@ -118,10 +114,11 @@ class SuperNode:
         )
         with _unless(*RUN_IS_OVER), suppress(ObjectPushError):
             pushed = _retried(self._fleet.PushMessages, request)
-            if parts:
-                ask, run_id = partial(_retried, self._fleet.PushObject), reply.metadata.run_id
-                push = make_push_object_fn_protobuf(ask, self._node, run_id, pushed.session_id)
-                push_objects(parts, push, object_ids_to_push=set(pushed.objects_to_push))
+            ask, run_id = partial(_retried, self._fleet.PushObject), reply.metadata.run_id
+            push = make_push_object_fn_protobuf(ask, self._node, run_id, pushed.session_id)
+            # One by one: Flower's threads would keep the site from stopping until they are done.
+            for name in parts.keys() & set(pushed.objects_to_push):
+                push(name, parts[name].deflate())
 
     def runs_fedshift(self, run_id: int) -> bool | None:
         """Whether the run's bundle is the one that only names fedshift. None once it has ended."""
