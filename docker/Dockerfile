@@ -23,9 +23,11 @@ RUN if pip show --quiet triton 2>/dev/null; then apt-get update \
     && rm -rf /var/lib/apt/lists/*; fi
 
 # Dependencies get their own layer, and may not replace the PyTorch chosen above.
+ARG EXTRAS="privacy"
 COPY pyproject.toml /src/
-RUN python -c "import tomllib; \
-print(*tomllib.load(open('/src/pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+RUN python -c "import tomllib; project = tomllib.load(open('/src/pyproject.toml', 'rb'))['project']; \
+extras = [project['optional-dependencies'][name] for name in '${EXTRAS}'.split()]; \
+print(*sum(extras, project['dependencies']), sep='\n')" \
     | uv pip install --constraint /opt/torch.txt --requirement -
 
 COPY . /src

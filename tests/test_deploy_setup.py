@@ -132,6 +132,12 @@ def test_a_systemd_unit_gives_flags_that_its_command_takes(side):
     assert str(command.make_context(name, flags).params["path"]).startswith("/var/lib/")
 
 
+def test_a_sites_unit_can_write_its_caches():
+    lines = (ROOT / "client/fedshift-client.service").read_text().splitlines()
+    unit = dict(line.split("=", 1) for line in lines if "=" in line)
+    assert unit["Environment"] == f"HOME=/var/cache/{unit['CacheDirectory']}"
+
+
 def test_a_revoked_name_can_be_enrolled_with_a_new_key(fedshift):
     fedshift("server", "revoke", "north")
     assert "0 enrolled" in fedshift("server", "status")
