@@ -1,5 +1,7 @@
 """Faults on real processes. Each drill has a federation of its own."""
 
+import signal
+
 import numpy as np
 import psutil
 import pytest
@@ -124,7 +126,7 @@ def test_a_site_whose_data_change_is_left_out_until_they_are_back(federation):
 
 def test_a_site_that_missed_the_ratio_phase_joins(federation):
     federation.fedshift("server", "revoke", "b").ends()
-    federation.sites["b"].ends(2)
+    assert "revoked" in federation.sites["b"].ends(2)
     (federation.folder / "b.bundle").unlink()
     gate = Gate(federation, "a", "late", 2)
     run = federation.run("late", model="gated_model:plain", rounds=3, **QUICK)
@@ -162,3 +164,18 @@ def test_a_site_outlives_its_worker_and_a_killed_run_resumes(federation):
     other.open()
     assert "Resuming after round 2" in resume(federation, "died").ends()
     assert [record.nodes for record in federation.result("died").rounds()] == [1, 2, 2]
+
+
+def test_a_signal_stops_each_command_with_its_children(federation):
+    signals = signal.SIGINT, signal.SIGTERM
+    for number in signals:
+        run = federation.run(number.name, rounds=1000).says("Waiting for nodes")
+        assert "--resume" in run.stop(number, status=130)
+    for name, number in zip(SITES, signals, strict=True):
+        assert len(federation.sites[name].family()) >= 2
+        assert "Traceback" not in federation.sites[name].stop(number)
+    for number in signals:
+        if number == signal.SIGTERM:
+            federation.serve()
+        assert any("nginx" in process.name() for process in federation.server.family())
+        assert "Traceback" not in federation.server.stop(number)

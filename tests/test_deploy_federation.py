@@ -1,9 +1,10 @@
-"""nginx, the SuperLink and three sites, as real processes over TLS. The tests run in order."""
+"""nginx, the SuperLink and three sites, as real processes over TLS. No test here breaks them."""
 
 import http.client
-import signal
 import ssl
+import time
 from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
@@ -16,6 +17,7 @@ from fedshift import protocol
 from fedshift.deployment import signing, wire
 from fedshift.deployment.bundle import Bundle
 from fedshift_client.connection import Connection
+from fedshift_client.supernode import SuperNode
 from fedshift_server.deployment import keys
 from fedshift_server.deployment.link import Link
 from fedshift_server.federation import Federation as Talk
@@ -32,6 +34,8 @@ def federation(tmp_path_factory):
         federation.serve()
         federation.enroll(SITES[2])
         federation.connect(*SITES)
+        run = federation.run("real", rounds=2, local_steps=10, seed=3, track="tensorboard")
+        assert "ccuracy" in run.ends()
         yield federation
 
 
@@ -49,13 +53,22 @@ def answer(federation, path, method="POST", port=None, headers=None):
 
 
 def test_three_sites_train_the_simulations_model(federation):
-    output = federation.run("real", rounds=2, local_steps=10, seed=3, track="tensorboard").ends()
-    assert "ccuracy" in output
     federation.assert_equals_simulation("real")
     summary = federation.result("real").summary()
     assert (summary.method, summary.nodes) == ("iw-erm", 3)
     tracked = from_tensorboard(federation.result("real"))("final/adapted_accuracy")
     assert tracked == [(2, pytest.approx(summary.adapted_accuracy))]
+
+
+def test_a_poll_is_held_until_there_is_work(federation):
+    assert min(record.seconds for record in federation.result("real").rounds()) < 10  # of 20
+    federation.enroll("idle")
+    bundle = Bundle.read(federation.folder / "idle.bundle")
+    node = SuperNode(bundle.address, bundle.authority, signing.read_private(bundle.key.encode()))
+    with node.online(), ThreadPoolExecutor() as pool:
+        answered, _ = wait([poll := pool.submit(node.receive)], timeout=2)
+        federation.server_folder.revoke("idle")
+        assert not answered and poll.result(timeout=10) is None
 
 
 def test_predictions_stay_at_their_site(federation):
@@ -161,6 +174,7 @@ def test_strangers_are_slowed_and_sites_are_not(federation):
     for key in federation.server_folder.registry().sites.values():  # west came after the start
         named = {"flwr-public-key": b64encode(key.encode()).decode()}
         assert {answer(federation, "/v1/fleet/get-run", headers=named) for _ in range(25)} == {401}
+    time.sleep(2)  # this address gets a few requests back, for other tests
 
 
 def test_a_running_server_renews_a_certificate_that_is_due(federation, monkeypatch):
@@ -189,26 +203,3 @@ def test_keys_are_private_and_in_no_log(federation):
     assert {path.suffix for path in secret} == {".bundle", ".key"}
     assert {path.stat().st_mode & 0o777 for path in secret} == {0o600}
     assert not (federation.folder / "home" / ".flwr").exists()
-
-
-def test_revoking_ends_a_connected_site(federation):
-    federation.fedshift("server", "revoke", "west").ends()
-    assert "revoked" in federation.sites["west"].ends(2)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_a_run(federation, number):
-    run = federation.run(number.name, rounds=1000)
-    run.says("Waiting for nodes")
-    assert "--resume" in run.stop(number, status=130)
-
-
-def test_a_signal_stops_sites_and_server_with_their_children(federation):
-    for name, number in zip(SITES, (signal.SIGINT, signal.SIGTERM), strict=False):
-        assert len(federation.sites[name].family()) >= 2
-        assert "Traceback" not in federation.sites[name].stop(number)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if number == signal.SIGTERM:
-            federation.serve()
-        assert any("nginx" in process.name() for process in federation.server.family())
-        assert "Traceback" not in federation.server.stop(number)
