@@ -203,8 +203,13 @@ def test_sites_that_share_no_class_are_named(sites, tmp_path):
     ],
 )
 def test_a_class_with_two_names_or_that_may_be_none_is_named(here, there, said):
-    found = doubts_about_classes({"a": here.split(","), "b": there.split(",")})
+    found = doubts_about_classes({"a": here.split(","), "b": there.split(",")}, {})
     assert [said in note for note in found] == [True] if said else not found
+
+
+def test_a_rare_slip_in_the_labels_of_one_table_is_named(tmp_path):
+    as_csv(cells("y", range(1, 12, 2), "ill.")(labels("well", "ill")(base(200, 0))), tmp_path / "t")
+    assert "looks like 'ill'" in Federation(tmp_path / "t.csv").notes
 
 
 def test_a_test_label_that_is_no_class_is_counted(sites):
@@ -364,6 +369,13 @@ def test_a_header_may_say_that_numbers_are_codes(sites):
 def test_other_ways_to_write_a_number(tmp_path):
     (tmp_path / "t.csv").write_text("x|z\n₹12,34,567.5|a\n1\u2009234|b\n$-5|c\n–2.5|d\n", "utf-8")
     assert read_table(tmp_path / "t.csv").numbers("x").tolist() == [1234567.5, 1234, -5, -2.5]
+
+
+def test_a_ledgers_negative_amounts_are_numbers_and_grades_are_not(tmp_path):
+    (tmp_path / "t.csv").write_text("x|grade\n($1,234.50)|2-\n0.5-|(1)\n(7)|2\n3|3\n")
+    raw = read_table(tmp_path / "t.csv")
+    assert raw.numbers("x").tolist() == [-1234.5, -0.5, -7, 3]
+    assert raw.numbers_and_words("grade")[1].to_pylist() == ["2-", "(1)", None, None]
 
 
 def test_flags_overrule_the_guesses(sites):

@@ -72,7 +72,9 @@ def notes(disclosures: Disclosures, total: Sums, schema: Schema) -> list[str]:
         for reason, names in left_out.items()
     ]
     found += [note for name, told in forms.items() if name in used for note in mismatches(told)]
-    found += doubts_about_classes({n: s.classes for n, s in _with_labels(disclosures).items()})
+    classes = {name: site.classes for name, site in _with_labels(disclosures).items()}
+    rows = {each: float(total[f"class/{each}"]) for own in classes.values() for each in own}
+    found += doubts_about_classes(classes, rows)
     sites = dict(sorted(disclosures.items()))
     if lacking := [name for name, site in sites.items() if site.has_unlabelled_rows]:
         found.append(f"Training rows without a label are left out, at {listed(lacking, 3)}.")

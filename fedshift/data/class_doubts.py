@@ -13,6 +13,7 @@ Classes = Mapping[str, Sequence[str]]  # by the site's name
 CURE = "If they mean the same, spell them alike."
 MOST_COMPARED = 100  # among more classes, some look alike by chance
 MOST_NAMED = 3
+RARE = 0.2  # of the rows of the class that it looks like
 SHORTEST_STEM, SHORTEST_MISSPELT = 3, 5
 WHOLE = re.compile(r"-?\d+")
 SIGN_FOR_A_BLANK = re.compile(r"--+|[.–]|\\n|<null>|\(null\)|\(blank\)|-99+|9999+")
@@ -20,9 +21,10 @@ NO_WHOLE_NUMBER = re.compile(r"-|none|nil|nat|missing|unknown|undefined|n\.?[ad]
 NEGATIONS = re.compile(r"(a|ab|an|im|in|non|un)")
 
 
-def doubts_about_classes(sites: Classes) -> list[str]:
+def doubts_about_classes(sites: Classes, rows: Mapping[str, float]) -> list[str]:
+    """`rows` are those of each name over all sites."""
     meant = meanings({each for classes in sites.values() for each in classes})
-    twice = [*_unlinked(sites, meant)] or [*_numbered_otherwise(sites, meant), *_alike(sites)]
+    twice = [*_unlinked(sites, meant)] or [*_numbered_otherwise(sites, meant), *_alike(sites, rows)]
     return [*twice, *_placeholders(sites, meant)]
 
 
@@ -74,18 +76,21 @@ def _contrast(sites: Classes, groups: list[list[str]]) -> str:
     )
 
 
-def _alike(sites: Classes) -> Iterator[str]:
-    """Names a slip apart, unless all sites have both."""
+def _alike(sites: Classes, rows: Mapping[str, float]) -> Iterator[str]:
+    """Names a slip apart, unless all sites have both and neither is rare."""
     holders: dict[str, list[str]] = {}
     for name, classes in sites.items():
         for each in classes:
             holders.setdefault(key(each), []).append(name)
-    pairs = combinations(sorted(holders, key=lambda each: len(holders[each])), 2)
+    size = dict.fromkeys(holders, 0.0)
+    for each, count in rows.items():
+        size[key(each)] += count
+    pairs = combinations(sorted(holders, key=lambda each: (len(holders[each]), size[each])), 2)
     found = (
         f"The class {shown(rarer)}, at {listed(holders[rarer], 3)}, looks like {shown(other)}. "
         + CURE
         for rarer, other in (pairs if len(holders) <= MOST_COMPARED else ())
-        if len(holders[rarer]) < len(sites)
+        if (len(holders[rarer]) < len(sites) or size[rarer] < RARE * size[other])
         and _a_slip_apart(rarer, other, together=bool({*holders[rarer]} & {*holders[other]}))
     )
     yield from islice(found, MOST_NAMED)

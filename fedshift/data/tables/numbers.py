@@ -13,6 +13,9 @@ from fedshift.support.arrays import Floats
 OTHER_MARK = {".": ",", ",": "."}
 SPACES = " \u00a0\u2009\u202f"
 CURRENCIES = "$€£¥₹₩₽₺₪"
+# Below zero, as (1.50) or 1.50-. Without such a sign of amounts, (1) and 2- may be grades.
+_AMOUNT = rf"[{CURRENCIES}]?\d[\d.,]*[.,]\d+|[{CURRENCIES}]\d+"
+LEDGER_AMOUNT = rf"^(\(({_AMOUNT})\)|({_AMOUNT})-)$"
 
 
 def _grammar(mark: str) -> str:
@@ -76,6 +79,8 @@ def plain_numbers(cells: pa.ChunkedArray) -> Floats | None:
 
 def read_both_ways(cells: pa.Array) -> tuple[Floats, Floats]:
     """With a decimal point, and with a decimal comma. A cell that is then no number is NaN."""
+    if pc.any(pc.match_substring_regex(cells, LEDGER_AMOUNT)).as_py():
+        cells = pc.replace_substring_regex(cells, r"^\((.*)\)$|^(.*\d)-$", r"-\1\2")
     return _read_with(cells, "."), _read_with(cells, ",")
 
 
