@@ -649,6 +649,16 @@ def test_the_encoding_is_found_however_late_it_shows_and_can_be_named(tmp_path):
             read_table(path, Reading(encoding="utf-8"))
 
 
+def test_threads_read_a_table_as_one_does_and_give_the_first_error(tmp_path, monkeypatch):
+    as_csv(base(200, 0), tmp_path / "t")
+    plain = Federation(tmp_path / "t.csv").inputs
+    monkeypatch.setattr("fedshift.data.tables.features.MANY_ROWS", 1)
+    assert Federation(tmp_path / "t.csv").inputs == plain
+    as_csv(cells("z", [1], "first")(cells("x", [150], "late")(base(200, 0))), tmp_path / "t")
+    with pytest.raises(InputError, match="row 152: 'late'"):
+        Federation(tmp_path / "t.csv")
+
+
 def test_a_table_with_a_rare_class_is_dealt_whole(tmp_path):
     counts = [20, 163, 1457, 2198, 880, 175, 5]
     as_csv(base(4898, 0).assign(y=np.repeat(range(7), counts)), tmp_path / "t")

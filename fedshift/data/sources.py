@@ -44,6 +44,7 @@ from fedshift.errors import InputError
 from fedshift.settings import DATASETS, Settings, names_a_partitioner, suggestion, user_path
 from fedshift.support import plugins
 from fedshift.support.spelling import key, shown
+from fedshift.support.threads import side_by_side
 
 
 def load_sites(settings: Settings) -> list[Site]:
@@ -180,12 +181,22 @@ def _sites_of_folder(path: Source, settings: Settings, cut: Cut) -> list[Site]:
         )
     _check_cut_applies(folders, path, settings.test_from)
     columns = settings.label, settings.id, settings.time
-    sites, doubtful = [], {}
-    for folder in folders:
+
+    def read(folder: Source) -> Site | NoLabelColumn:
         try:
-            sites.append(_site_of_folder(folder, folder.name, *columns, cut, Reading.of(settings)))
+            return _site_of_folder(folder, folder.name, *columns, cut, Reading.of(settings))
         except NoLabelColumn as error:
-            doubtful[folder] = error
+            return error
+
+    if settings.label is None:  # arrays or images, which need no parsing
+        found = list(map(read, folders))
+    else:
+        from fedshift.data.tables.loading import release_text
+
+        found = side_by_side(read, folders)
+        release_text()
+    sites = [each for each in found if isinstance(each, Site)]
+    doubtful = {f: e for f, e in zip(folders, found, strict=True) if isinstance(e, NoLabelColumn)}
     pools = [site.train.pool for site in sites if len(site.train)]
     features = {
         name for pool in pools if isinstance(pool, FeatureTable) for name in map(key, pool.header)

@@ -36,7 +36,7 @@ Name = Annotated[str, Field(min_length=1, max_length=MOST_NAME_LENGTH)]
 # A column's sums: the rows of sites that withhold it, those of sites that offer it, its blank
 # cells, and then `moment_sums`.
 COLUMN_SUMS = 3 + MOMENT_SUMS
-ROWS_AT_A_TIME, VALUES_AT_A_TIME = 8000, 2**24
+ROWS_AT_A_TIME, VALUES_AT_A_TIME = 30_000, 2**24
 
 
 class ColumnForm(BaseModel):

@@ -15,7 +15,9 @@ from fedshift.data.tables.parquet import holds_vectors, vectors
 from fedshift.data.tables.reading import RawTable
 from fedshift.errors import InputError
 from fedshift.support.spelling import key, listed, shown
+from fedshift.support.threads import side_by_side
 
+MANY_ROWS = 50_000  # fewer do not repay threads
 # With the length in each name, sites whose embeddings differ in length cannot be mixed up.
 ELEMENT = re.compile(r"(.*)\[\d+ of (\d+)\]")
 
@@ -37,9 +39,13 @@ def feature_names(raw: RawTable, reading: Reading, *named: str | None) -> list[s
 
 def guessed_columns(raw: RawTable, names: Sequence[str], reading: Reading) -> list[Column]:
     flags, columns = reading.flags_of(raw.header), []
-    for name in names:
+
+    def read(name: str) -> list[Column]:
         flag = flags.get(key(name))
-        columns += _special(raw, name, flag) or [read_column(raw, name, flag)]
+        return _special(raw, name, flag) or [read_column(raw, name, flag)]
+
+    for found in side_by_side(read, names) if len(raw) >= MANY_ROWS else map(read, names):
+        columns += found
         check_width(raw.path, len(columns))
     return columns
 

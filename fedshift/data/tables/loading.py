@@ -154,10 +154,14 @@ def read_one_table(
         times, first = read_times_and_start(raw, time, start)
     elif time is not None:
         [times] = read_times([raw], time)
-    # Arrow would keep the text's memory, twice the file's size, for the rest of the run.
     del raw
-    pa.default_memory_pool().release_unused()
+    release_text()
     return OneTable(replace(rows, pool_times=times), sites, first)
+
+
+def release_text() -> None:
+    """Arrow would keep the memory of the files' text, twice their size, for the rest of the run."""
+    pa.default_memory_pool().release_unused()
 
 
 def rows_of_sites(raw: RawTable, site: str) -> dict[str, Ints]:
