@@ -5,7 +5,7 @@ import io
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 import charset_normalizer
@@ -21,10 +21,11 @@ from fedshift.data.tables.numbers import evident_mark, marks_that_fit
 from fedshift.data.tables.options import Reading
 from fedshift.errors import InputError
 from fedshift.support.arrays import Ints
-from fedshift.support.spelling import listed
+from fedshift.support.spelling import key, listed
 
 # The comma comes last, because it loses a tie: it is also a decimal mark.
 SEPARATORS = "\t;|,"
+NO_SEPARATOR = "\x1f"  # which no text holds
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SAMPLE_ROWS = 200
 SAMPLE_CHARACTERS = 2**19
@@ -63,6 +64,8 @@ def find_dialect(
     samples = {separator: _sample(start, separator) for separator in SEPARATORS}
     separator = max(SEPARATORS, key=lambda s: _regularity(samples[s]))
     sample = samples[separator]
+    if reading.text and _lists_texts(sample, reading.text, wanted):
+        separator, sample = NO_SEPARATOR, _sample(start, NO_SEPARATOR)
     if not sample:
         raise InputError(f"{path} is empty. It needs a header and rows below it.")
     if reading.header is False:
@@ -145,6 +148,32 @@ def read_cells(path: Path, opener: Opener, dialect: Dialect) -> tuple[list[pa.Ch
         raise InputError(f"{path}, row {lines[-1]}: a quotation mark is never closed. Close it.")
     first = int(np.searchsorted(lines, dialect.header_line, side="right"))
     return table.slice(first).columns, lines[first:]
+
+
+def check_quotes(path: Path, opener: Opener, dialect: Dialect) -> None:
+    """A text that begins with a lone quotation mark would take in the rows up to the next one."""
+    with io.TextIOWrapper(opener(), dialect.encoding, newline="") as file:
+        reader = csv.reader(file, delimiter=dialect.separator, strict=True)
+        for row in count(1):
+            first_line = reader.line_num + 1
+            try:
+                if next(reader, None) is None:
+                    return
+            except csv.Error as error:
+                if "field limit" in str(error):  # of this reader, which has now lost its place
+                    return
+                if reader.line_num > first_line:
+                    raise InputError(
+                        f"{path}, row {row}: a quotation mark is not closed in its own cell. "
+                        "Close it, or save the table as Parquet."
+                    ) from None
+
+
+def _lists_texts(sample: Sample, column: str, wanted: Sequence[str]) -> bool:
+    """Whether the file is that column alone, in which a comma is just a comma."""
+    headers = [n for n, row in sample.items() if key(column) in map(key, row)]
+    alone = bool(headers) and all(len(sample[number]) == 1 for number in headers)
+    return alone and {key(name) for name in wanted} == {key(column)}
 
 
 def _encoding_of(path: Path, opener: Opener) -> str:

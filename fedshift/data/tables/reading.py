@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from fedshift.data.limits import MOST_BYTES
 from fedshift.data.memory import InMemory, Source
 from fedshift.data.tables.containers import ENGINES, Opener, opener_of, sheet_as_csv
-from fedshift.data.tables.delimited import check_width, find_dialect, read_cells
+from fedshift.data.tables.delimited import check_quotes, check_width, find_dialect, read_cells
 from fedshift.data.tables.headers import NO_HEADER
 from fedshift.data.tables.numbers import as_floats, marks_that_fit, plain_numbers, read_numbers
 from fedshift.data.tables.options import AS_GUESSED, Reading
@@ -156,6 +156,8 @@ def _delimited_table(
     dialect = find_dialect(path, opener, reading, wanted, label)
     columns, lines = _without_empty_rows(*read_cells(path, opener, dialect))
     cells = _named(path, dialect.header, columns)
+    if reading.text:
+        check_quotes(path, opener, dialect)
     _refuse_a_total(path, columns, lines)
     unnamed = [
         position + 1
