@@ -25,7 +25,7 @@ SLOW = ("resnet18", "a user's GRU, with OLSA")  # the device's operations are wr
 class AsAGpu(TorchDispatchMode):
     """Refuses mixed devices as CUDA does, and makes up the values that are read back."""
 
-    gradients = 0
+    steps = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -39,7 +39,7 @@ class AsAGpu(TorchDispatchMode):
         moves = function in (aten.copy_.default, aten.index.Tensor) and args[0].is_meta
         if not moves and any(tensor.dim() and not tensor.is_meta for tensor in tensors):
             raise AssertionError(f"{function} got tensors on two devices")
-        self.gradients += "backward" in str(function)
+        self.steps += function is aten._foreach_add_.List
         return function(*args, **kwargs)
 
     @staticmethod
@@ -56,7 +56,7 @@ def test_no_tensor_is_on_the_wrong_device(case, tmp_path, monkeypatch):
     shortest = {"nodes": 2, "rounds": 2 if CASES[case].get("method") else 1}
     with AsAGpu() as gpu:
         gpu_check.short_run(CASES[case] | shortest, tmp_path)
-    assert gpu.gradients
+    assert gpu.steps
 
 
 def test_the_stand_in_notices_a_tensor_on_the_wrong_device():

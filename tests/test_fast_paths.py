@@ -85,6 +85,14 @@ def test_local_predictors_are_stacked_and_estimate_as_they_do_alone(run, monkeyp
         assert first.estimated_mix == pytest.approx(second.estimated_mix, abs=1e-3)
 
 
+@pytest.mark.parametrize("method", ["fedavg", "fedlc"])
+def test_a_dense_stack_has_written_gradients_unless_the_method_has_a_loss(run, monkeypatch, method):
+    written, mapped = (counted(monkeypatch, stacked, name) for name in ("DenseStack", "_mapped"))
+    plain, together = (run(SITES, method=method, rounds=2, stack=n) for n in (1, 3))
+    assert (len(written), len(mapped)) == ((2, 0) if method == "fedavg" else (0, 2))
+    assert distance(plain, together) < 1e-5
+
+
 def test_resident_rows_are_held_once_and_forgotten_with_their_node():
     resident, sets = ResidentRows(CPU), [rows(n, 10 + n) for n in range(5)]
     for wanted in (sets[:2], sets[1:4], sets):

@@ -50,11 +50,13 @@ class Recurrent(nn.Module):
 
 def cases() -> Iterator[tuple[str, dict[str, Any]]]:
     for model in MODELS:
-        yield model, {"model": model}
+        # At the usual rate, so deep a model magnifies rounding errors to near the tolerance.
+        yield model, {"model": model} | ({"lr": 1e-4} if model == "resnet18" else {})
     for method in BUILT_IN:
         yield method, {"method": method, "model": "mlp-bn" if method == "fedbn" else "mlp"}
     yield "one step, fused", {"model": "lenet", "local_steps": 1}
-    yield "epochs", {"local_steps": None, "local_epochs": 1}
+    # Only nodes of one size are stacked by epochs.
+    yield "epochs", {"local_steps": None, "local_epochs": 1, "holdout": 0, "scenario": "opposed"}
     local = {"predictor": "local", "predictor_steps": 3, "weighting": "loss"}
     yield "local predictors", {"method": "iw-erm", **local}
     yield "OLSA", OLSA
