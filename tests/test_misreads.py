@@ -321,6 +321,17 @@ def test_a_real_site_keeps_cells_and_counts_at_home(sites):
     assert not any(text in sent for text in ("secret", "987654", "1 row", str(folder)))
 
 
+def test_client_check_warns_before_any_run(sites):
+    folder = sites(cells("x", [3], 987654), "a/train")
+    as_csv(base(9, 0).assign(y=1), folder / "b/train")
+    a, b = (
+        CliRunner().invoke(main, ["client", "check", f"--data={folder / name}", "--label=y"])
+        for name in "ab"
+    )
+    assert "'x' has 987654 at" in a.stderr
+    assert (a.exit_code, b.exit_code, b.stderr) == (0, 0, "")
+
+
 def test_a_class_called_na_is_counted_and_can_be_kept(sites):
     folder = sites(cells("y", range(50), "NA"), "a/train")
     warning = Federation(folder).warning

@@ -145,12 +145,15 @@ def check(
     **flags: object,
 ) -> None:
     """Show what joining would disclose, with the flags of `start`. No server is contacted."""
+    from fedshift_client.inspection import on_its_own
     from fedshift_client.preview import preview
 
     terms = take_terms(flags)
     table = {"label": label, "id": id_column, "time": time, "test_from": test_from}
     reading = Reading.of(validated(Settings, given_values(None, flags)))
     site = _check(data, data.resolve().name, table, reading, "cpu", terms.encoder)
+    for finding in on_its_own(site):
+        click.echo(f"Warning, by this site's rows alone: {printable(str(finding))}", err=True)
     for line in preview(site, terms):
         click.echo(printable(line))
 

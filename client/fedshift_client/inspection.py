@@ -6,10 +6,12 @@ from functools import lru_cache
 import numpy as np
 
 from fedshift.data import findings
+from fedshift.data.agreement import schema_of
 from fedshift.data.findings import Finding
 from fedshift.data.sites import Rows, Site
 from fedshift.data.tables.columns import FeatureTable
 from fedshift.data.tables.encoding import Telling, common_categories
+from fedshift.errors import InputError
 from fedshift.shift.cautions import LONGEST_MESSAGE, Caution
 from fedshift_client.node import Node
 
@@ -54,6 +56,20 @@ def data_cautions(node: Node, in_full: bool) -> list[Caution]:
     return [
         Caution(code=each.code, site=where, message=_text(each, in_full)[:LONGEST_MESSAGE])
         for where, each in found
+    ]
+
+
+def on_its_own(site: Site) -> list[Finding]:
+    """What a site finds in its table before it joins, against an encoding of its own rows."""
+    if not isinstance(site.train.pool, FeatureTable):
+        return []
+    try:
+        schema = schema_of(site)
+    except InputError:  # Too few rows or classes are no fault in a federation.
+        return []
+    return [
+        *findings.in_training_rows(site.train, site.train, schema),
+        *findings.in_new_rows(site.test, schema, site.train),
     ]
 
 

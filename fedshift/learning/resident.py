@@ -6,8 +6,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from fedshift.learning.batches import TrainingSet
+from fedshift.support.heap import trim_heap
 
 GROWTH = 1.25
+BYTES_WORTH_A_TRIM = 2**22
 
 
 class ResidentRows:
@@ -29,6 +31,8 @@ class ResidentRows:
             data.features = place.copy_(data.features)
             self._first_rows[data] = self._used
             self._used += len(place)
+            if place.nbytes >= BYTES_WORTH_A_TRIM:
+                trim_heap()
         return [self._first_rows[data] for data in sets]
 
     def _make_room(self, sets: Sequence[TrainingSet]) -> None:
