@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALLED = .venv/.installed
 
-.PHONY: install run test drills lint gpu-check
+.PHONY: install run test drills hub-check lint gpu-check
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ test: $(INSTALLED)
 
 drills: $(INSTALLED)
 	$(BIN)/pytest -m drill
+
+hub-check: $(INSTALLED)
+	$(BIN)/pytest -m hub -rs tests/test_hub.py
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python simulations/benchmarks/gpu_check.py
