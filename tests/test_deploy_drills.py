@@ -85,7 +85,7 @@ def test_fedbn_with_olsa_outlives_a_lost_quorum_and_a_killed_server(federation):
     before = path.read_bytes()
     federation.sites["b"].stop()
     gate.open()
-    assert "the quorum is 2. b:" in run.ends(1)
+    assert "the quorum is 2. b:" in run.ends(1) and "the last checkpoint" in run.output
     assert path.read_bytes() == before
     assert checkpoint(federation, "resumed").progress.round == 1
     assert "failed " in federation.fedshift("server", "status").ends()

@@ -138,3 +138,8 @@ def test_check_shows_what_would_leave_under_each_term(data):
     noised = checked(data, "--max-epsilon", 2)
     assert "ε = 2" in noised and "29" not in noised
     assert sorted(path.name for path in data.parent.iterdir()) == ["data"]
+
+
+def test_a_quorum_lost_to_a_refusal_does_not_blame_an_absent_site(data):
+    with pytest.raises(RunError, match=r"Only 2 of 3 .* Mend what the warnings name"):
+        federation(data, require_secure=True).train(quorum=1, **QUICK)

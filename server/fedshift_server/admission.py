@@ -97,6 +97,8 @@ class Admission:
         few = f"Only {joined} of {self._size or 'the'} nodes joined, fewer than the quorum."
         for name, reason in self._refusals.items():
             raise InputError(f"{few} Lower --quorum, or have {name} mend its data: {reason}")
+        if self.federation.dropped:
+            raise RunError(f"{few} Mend what the warnings name, or lower --quorum.")
         raise RunError(f"{few} Start the others, or lower --quorum.")
 
     def _statistics(

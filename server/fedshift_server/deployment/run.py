@@ -9,7 +9,7 @@ import httpx
 from fedshift.deployment.processes import exclusive, is_held
 from fedshift.deployment.wire import app_bundle
 from fedshift.errors import InputError, RunError
-from fedshift.runs.folder import RunFolder
+from fedshift.runs.folder import CHECKPOINT, RunFolder
 from fedshift.runs.records import Event
 from fedshift.settings import suggestion
 from fedshift.support.plugins import AT_SITES
@@ -37,12 +37,14 @@ def conduct(
     folder: ServerFolder, link: Link, run: RunFolder, listener: Callable[[Event], None]
 ) -> None:
     """Run or resume `run`. Returns once it is finished, and raises if it will not be."""
+    run = RunFolder(run.path.resolve())
+    folder.note_run(run.path)  # ahead of the slow import, or `status` calls the last run running
     from fedshift_server.coordinator import Coordinator
 
-    run = RunFolder(run.path.resolve())
-    folder.note_run(run.path)
-    flags = shlex.join(["--dir", str(folder.path), "--resume", str(run.path)])
-    again = f"To go on from the last checkpoint: fedshift server run {flags}"
+    def again() -> str:
+        flags = shlex.join(["--dir", str(folder.path), "--resume", str(run.path)])
+        start = "the last checkpoint" if (run.path / CHECKPOINT).is_file() else "the start"
+        return f"To go on from {start}: fedshift server run {flags}"
 
     def tell(event: Event) -> None:
         if event.kind != "failed":  # that one is raised too
@@ -57,12 +59,12 @@ def conduct(
         with run.locked(), link.run(app_bundle()) as grid:
             Coordinator(grid, run, tell, enrolled).run()
     except httpx.HTTPError:
-        raise RunError(f"{STOPPED} {again}") from None
+        raise RunError(f"{STOPPED} {again()}") from None
     except RunError as error:
-        raise RunError(f"{error}\n{again}") from None
+        raise RunError(f"{error}\n{again()}") from None
     except KeyboardInterrupt:
         if not run.finished:
-            interrupted = RunError(f"The run was interrupted. {again}")
+            interrupted = RunError(f"The run was interrupted. {again()}")
             interrupted.exit_status = 130
             raise interrupted from None
     folder.note_end(run.path, run.nodes().names, delivery.absentees(run))
