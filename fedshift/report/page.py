@@ -4,8 +4,10 @@ import base64
 import io
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -77,6 +79,9 @@ class Fragment:
 
 
 Part = str | Table | Plot | Fragment  # a string is a paragraph
+MapPlots = Callable[[Callable[[Plot], bytes], Sequence[Plot]], Iterable[bytes]]
+# A process that may fork sets this, to draw a page's plots side by side.
+map_plots: ContextVar[MapPlots] = ContextVar("map_plots", default=map)
 
 
 @dataclass(frozen=True)
@@ -99,10 +104,12 @@ def write_page(
     pdf: bool = True,
 ) -> None:
     """Write report.html, and each plot under figures/ as SVG and, with `pdf`, as PDF."""
+    plots = [part for section in sections for part in section.parts if isinstance(part, Plot)]
+    save = partial(_save, folder=folder / "figures", kinds=("svg", "pdf") if pdf else ("svg",))
+    svgs = dict(zip(plots, map_plots.get()(save, plots), strict=True))
 
     def embedded(plot: Plot) -> str:
-        svg = _save(plot, folder / "figures", ("svg", "pdf") if pdf else ("svg",))
-        return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+        return f"data:image/svg+xml;base64,{base64.b64encode(svgs[plot]).decode()}"
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),

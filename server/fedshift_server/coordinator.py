@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from flwr.serverapp import Grid
 
-from fedshift import protocol
+from fedshift import protocol, report
 from fedshift.errors import FedshiftError
 from fedshift.learning.schedule import cosine
 from fedshift.protocol import Instruction, Plan, Update
@@ -38,6 +38,7 @@ from fedshift_server.survey import Survey
 LARGEST_WEIGHT = 1e4
 
 Listener = Callable[[Event], None]
+ReportWriter = Callable[[RunFolder, Summary], None]
 
 
 class Coordinator:
@@ -65,13 +66,13 @@ class Coordinator:
         )
         self.admission = Admission(self.federation, enrolled, self.settings.secure)
 
-    def run(self) -> Summary:
+    def run(self, write_report: ReportWriter | None = None) -> Summary:
         try:
             self._join()
             run, warn = self.progress.run, self.federation.warn
             with tracked(self.folder, run, self.listener, warn) as self.listener:
                 self._train()
-                return self._finish()
+                return self._finish(write_report or report.write_run_report)
         except BrokenPipeError:  # whoever read the output has gone
             raise
         except OSError as error:
@@ -195,7 +196,7 @@ class Coordinator:
             self.rounds.node_left()
         self.progress.counted = names
 
-    def _finish(self) -> Summary:
+    def _finish(self, write_report: ReportWriter) -> Summary:
         settings, schema = self.settings, self.progress.data_schema
         self._roll_call()
         self._stage("Calibrating")
@@ -228,10 +229,8 @@ class Coordinator:
         pooled, rounds = shares(queries.census.counts), self.folder.rounds()
         summary = summarise(settings, self.progress, nodes, undisclosed, rounds, pooled, cautions)
         if settings.report:
-            from fedshift.report import write_run_report
-
             self._stage("Writing the report")
-            write_run_report(self.folder, summary)
+            write_report(self.folder, summary)
         self.folder.write_record(SUMMARY, summary)
         return summary
 

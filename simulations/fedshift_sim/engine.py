@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Self
 
 from fedshift.data.fingerprint import fingerprints
@@ -18,6 +18,7 @@ from fedshift.settings import Settings
 from fedshift.support import plugins
 from fedshift.support.offline import switch_off_telemetry
 from fedshift_sim.machine import importing, is_brief, local_slots, needs_ray
+from fedshift_sim.reporter import Reporter
 
 if TYPE_CHECKING:
     from fedshift_sim.actors import ActorPool
@@ -32,13 +33,16 @@ class Engine:
 
     def __init__(self, machine: Settings, own_process: bool = False) -> None:
         switch_off_telemetry()
-        self.machine, self.own_process = machine, own_process
+        self.machine, self.forks = machine, own_process and sys.platform == "linux"
+        self._reporter: Reporter | None = None
         self._cleanup = ExitStack()
         self._actors: ActorPool | None = None
         self._loaded: tuple[Settings, list[Site]] | None = None
         self._started: float | None = time.monotonic()
 
     def __enter__(self) -> Self:
+        if self.forks and self.machine.report:
+            self._reporter = self._cleanup.enter_context(closing(Reporter()))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -70,12 +74,13 @@ class Engine:
             from fedshift_sim.grid import PoolGrid
 
             grid = PoolGrid(pool, [site.name for site in sites], FolderStore(folder.path))
-            return Coordinator(grid, folder, listener, started=started, data=data).run()
+            coordinator = Coordinator(grid, folder, listener, started=started, data=data)
+            return coordinator.run(self._reporter.write if self._reporter else None)
 
     def _pool(self, settings: Settings, sites: list[Site]) -> "Pool":
         machine = self.machine
         free = machine.workers is None and not needs_ray(machine)
-        if free and self.own_process and sys.platform == "linux" and machine.threads == 1:
+        if free and self.forks and machine.threads == 1:
             from fedshift_sim.forks import ForkPool
 
             forks = ForkPool(min(len(sites), settings.nodes_per_round, local_slots(machine)))

@@ -3,17 +3,13 @@
 They share its imports and its rows, so they are ready at once, while Ray takes seconds to start.
 """
 
-import ctypes
-import gc
 import os
 import pickle
-import signal
-import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
-from typing import NamedTuple
+from functools import partial
+from multiprocessing.connection import Connection
 
 import torch
 from flwr.app import ArrayRecord
@@ -22,28 +18,16 @@ from threadpoolctl import threadpool_limits
 import fedshift_client.evaluation  # noqa: F401 - once here, and not in each worker
 from fedshift.data.sites import Site
 from fedshift.support.plugins import Objects
+from fedshift_sim.forking import Fork, fork
 from fedshift_sim.machine import keep_memory
 from fedshift_sim.remote import RemotePool, WorkerDiedError
 from fedshift_sim.worker import Answer, Call, Worker
-
-PR_SET_PDEATHSIG = 1
-
-
-class _Fork(NamedTuple):
-    pid: int
-    pipe: Connection
-
-    def end(self) -> None:
-        with suppress(ProcessLookupError, ChildProcessError):
-            os.kill(self.pid, signal.SIGKILL)
-            os.waitpid(self.pid, 0)
-        self.pipe.close()
 
 
 class ForkPool(RemotePool):
     def __init__(self, size: int) -> None:
         self.size, self._worker = size, Worker()
-        self._forks: list[_Fork] = []
+        self._forks: list[Fork] = []
 
     def load(self, sites: Sequence[Site], code: Objects) -> None:
         self.close()
@@ -78,37 +62,20 @@ class ForkPool(RemotePool):
         dead, self._forks[worker] = self._forks[worker], self._fork()
         dead.end()
 
-    def _fork(self) -> _Fork:
-        (ours, theirs), driver = Pipe(), os.getpid()
-        gc.freeze()  # or a collection would touch, and so copy, every shared page
-        if pid := os.fork():
-            theirs.close()
-            return _Fork(pid, ours)
-        try:
-            _settle_in()
-            while os.getppid() == driver:
-                _answer_one(self._worker, theirs)
-        finally:
-            os._exit(0)  # the driver's own clean-up, further up this stack, must not run here
+    def _fork(self) -> Fork:
+        return fork(partial(_serve, self._worker))
 
 
-def _settle_in() -> None:
-    """The driver handles Ctrl-C and the terminal, and the kernel ends us when it ends."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123
+def _serve(worker: Worker, driver: Connection) -> None:
     # No pool of threads survives a fork, so none may be used.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     threadpool_limits(1)
     keep_memory()
-
-
-def _answer_one(worker: Worker, driver: Connection) -> None:
-    call, arrays = driver.recv(), driver.recv()
-    try:
-        answer: Answer | str = worker.answer(call, arrays)
-    except Exception:
-        answer = traceback.format_exc()
-    driver.send(answer)
+    while True:
+        call, arrays = driver.recv(), driver.recv()
+        try:
+            answer: Answer | str = worker.answer(call, arrays)
+        except Exception:
+            answer = traceback.format_exc()
+        driver.send(answer)
