@@ -80,9 +80,14 @@ def start(
         folder = (path or _usual_folder(bundle)).absolute()
         work = folder / WORK
         confine_flower(work / "flower")
+        from fedshift.aggregation.budget import check_opacus
+        from fedshift.aggregation.ledger import Ledger
         from fedshift_client.connection import Connection
 
         terms = take_terms(flags)
+        if terms.max_epsilon is not None:
+            check_opacus()
+            click.echo(Ledger.read(folder).balance(terms.max_epsilon, folder))
         connection = Connection(bundle_path, bundle, _say)
         table = {"label": label, "id": id_column, "time": time, "test_from": test_from}
         reading = Reading.of(validated(Settings, given_values(None, flags)))

@@ -116,6 +116,15 @@ class Ledger(BaseModel):
         finally:
             os.close(handle)
 
+    def balance(self, cap: float, folder: Path) -> str:
+        """For the operator, who may have started the site in another folder than before."""
+        if not self.runs:
+            return (
+                f"There is no {folder / LEDGER} yet, so all of ε = {cap:g} is left. If these rows "
+                "were in earlier runs, name the site's folder of those with --dir."
+            )
+        return f"By {folder / LEDGER}, ε = {self.spent:.3g} of {cap:g} is spent."
+
     def entry(self, run: str, budget: Budget) -> Entry:
         """The coordinator names the run. Another budget under the same name is another run."""
         for entry in self.runs:
