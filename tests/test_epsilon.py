@@ -240,7 +240,7 @@ def test_every_field_of_every_message_is_noised_public_or_withheld(tmp_path, mon
     updates = [twin.whole_run()[5] for twin in twins]
     assert all(updates[0][name] != updates[1][name] for name in updates[0] if "num-" not in name)
     one, two = (twin.ledger.runs[0].answers for twin in twins)
-    for purpose in ("ranges", "moments", "counts", "ratio", "scores"):
+    for purpose in ("ranges", "moments", "counts", "centre", "ratio", "scores"):
         assert (np.array(one[purpose]) != two[purpose]).all()
 
 

@@ -115,6 +115,33 @@ def test_the_clipped_sum_is_that_of_each_row_alone(name):
         assert torch.cat([part.flatten() for part in sums]).norm() <= clip
 
 
+def test_a_centred_step_is_the_plain_step_on_centred_rows():
+    model, rng = fresh_model("linear", (3,), 2, 0, CPU), np.random.default_rng(0)
+    rows, centre = rng.normal(5, 1, (10, 3)).astype(np.float32), np.array([4.0, 5, 6])
+
+    def logits_after_a_step(features, centre):
+        data = TrainingSet.of(features, np.arange(10) % 2, 2, CPU)
+        privacy = private.Privacy(1, 0.5, 1, 10, np.ones(2), np.zeros(2), seeded(), centre)
+        job = Job(data, 0, torch.zeros_like(model.read()))
+        model.load(private.train_privately(model, job, Recipe(3, 1, 1.0), privacy)[0])
+        return model.logits(features)
+
+    plain = logits_after_a_step((rows - centre).astype(np.float32), None)
+    np.testing.assert_allclose(logits_after_a_step(rows, centre), plain, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["linear", "edges"])
+def test_no_row_moves_the_sum_of_inputs_by_more_than_one(name):
+    model = fresh_model(name, (1, 8, 8), 2, 0, CPU)
+    row = np.random.default_rng(0).normal(size=(1, 1, 8, 8)).astype(np.float32)
+    moves = [
+        np.linalg.norm(private.input_sum(model, TrainingSet.of(x, np.zeros(len(x), int), 2, CPU)))
+        for x in (row[:0], row * 100, row * 1e30, row * np.inf)
+    ]
+    assert private.is_linear(model) and not private.is_linear(fresh_model("mlp", (3,), 2, 0, CPU))
+    assert moves[0] == 0 and 0.99 < moves[1] <= 1 and np.max(moves) <= 1
+
+
 def test_weights_chosen_to_underflow_do_not_escape_the_clip():
     """The gradient at the logits is 1e-25, whose square float32 lacks, and the row is 1e19."""
     model = fresh_model("linear", (1,), 2, 0, CPU)

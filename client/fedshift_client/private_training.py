@@ -2,13 +2,20 @@
 
 import logging
 from dataclasses import replace
-from math import ceil, floor, log10
+from math import ceil, floor, log10, sqrt
 
 import numpy as np
 from torch import Tensor
 
 from fedshift.aggregation.budget import Release
-from fedshift.learning.private import Privacy, check_model, rehearse, train_privately
+from fedshift.learning.private import (
+    Privacy,
+    check_model,
+    input_sum,
+    is_linear,
+    rehearse,
+    train_privately,
+)
 from fedshift.learning.training import Job, Recipe
 from fedshift.methods.method import NodeRound
 from fedshift.protocol import Instruction
@@ -16,6 +23,7 @@ from fedshift.shift.weights import shares
 from fedshift.support.arrays import Floats
 from fedshift.support.randomness import Randomness
 from fedshift_client.node import Node
+from fedshift_client.private import with_noise
 
 PASSES = 20  # over the rows in a whole run, unless --batch-size asks for more
 
@@ -32,7 +40,8 @@ def trained_privately(
     weighted = job.sampling_weights is not None or job.loss_weights is not None
     offset = _logit_adjustment(node, turn) if weighted else np.zeros(node.classes)
     counts, clip = turn.counts.astype(float), settings.clip or 1.0
-    privacy = Privacy(rate, clip, release.noise, rows, counts, offset, Randomness())
+    centre = _noised_centre(node, job, rows) if is_linear(node.model) else None
+    privacy = Privacy(rate, clip, release.noise, rows, counts, offset, Randomness(), centre)
     if not node.peers:
         rehearse(node.model, job, recipe, privacy)
     if (random := account.train(release, told.server_round)) is None:
@@ -50,6 +59,20 @@ def sampling_rate(rows: float, batch_size: int, steps: int) -> float:
     rate = max(PASSES / steps, batch_size / rows)
     digits = 1 - floor(log10(rate))
     return min(round(ceil(rate * 10.0**digits - 1e-9) / 10.0**digits, digits), 1.0)
+
+
+def _noised_centre(node: Node, job: Job, rows: float) -> Floats:
+    """The mean input. Left in, it fills much of each clipped gradient, and teaches nothing.
+
+    It is shrunk by the share of it that is noise (James and Stein), so a tiny site has little.
+    """
+    total = np.array(
+        node.account.once(
+            "centre", lambda *how: with_noise(input_sum(node.model, job.data), *how).tolist()
+        )
+    )
+    noise = len(total) * node.account.budget.noise("centre") ** 2
+    return total * sqrt(len(total)) / rows * (1 - noise / max(float(total @ total), noise))
 
 
 def _logit_adjustment(node: Node, turn: NodeRound) -> Floats:

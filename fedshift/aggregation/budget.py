@@ -17,7 +17,7 @@ import numpy as np
 from fedshift.errors import InputError
 from fedshift.support.arrays import Floats
 
-Purpose = Literal["names", "ranges", "moments", "counts", "training", "ratio", "scores"]
+Purpose = Literal["names", "ranges", "moments", "counts", "centre", "training", "ratio", "scores"]
 
 # A row is a training row or a test row, so each kind has the whole budget.
 OF_TRAINING_ROWS: dict[Purpose, float] = {
@@ -25,7 +25,8 @@ OF_TRAINING_ROWS: dict[Purpose, float] = {
     "ranges": 0.06,
     "moments": 0.04,
     "counts": 0.05,
-    "training": 0.70,
+    "centre": 0.04,
+    "training": 0.66,
 }
 OF_TEST_ROWS: dict[Purpose, float] = {"ratio": 0.6, "scores": 0.4}
 SHARES = OF_TRAINING_ROWS | OF_TEST_ROWS

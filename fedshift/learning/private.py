@@ -42,6 +42,7 @@ class Privacy:
     counts: Floats  # the same by class, for a method's own loss
     offset: Floats  # added to the logits, in place of class weights
     randomness: Randomness
+    centre: Floats | None = None  # of a linear model's inputs
 
 
 def check_model(model: FlatModel, name: str) -> None:
@@ -71,6 +72,19 @@ def try_model(model: FlatModel, name: str, shape: tuple[int, ...]) -> None:
             f"--epsilon needs each row's own gradient, and torch.vmap cannot get it from {name}: "
             f"{str(error).splitlines()[0]}"
         ) from None
+
+
+def is_linear(model: FlatModel) -> bool:
+    return model.built_in and [type(layer) for layer in _trained(model)] == [nn.Linear]
+
+
+def input_sum(model: FlatModel, data: batches.TrainingSet) -> Floats:
+    """Of a linear model's inputs, in units of their usual length. No row adds more than 1."""
+    inputs = _with_fixed_features(model, data).features.flatten(1)
+    usual, total = inputs.shape[1] ** 0.5, np.zeros(inputs.shape[1])
+    for part in inputs.split(max(INPUT_VALUES_AT_ONCE // inputs.shape[1], 1)):
+        total += _weighted(_factors(_squares(part), usual).double(), part.double()).cpu().numpy()
+    return total / usual
 
 
 def train_privately(
@@ -111,12 +125,22 @@ def rehearse(model: FlatModel, job: Job, recipe: Recipe, privacy: Privacy) -> No
 
 
 def clipped_sums(
-    model: FlatModel, inputs: Tensor, labels: Tensor, losses: RowLosses, clip: float
+    model: FlatModel,
+    inputs: Tensor,
+    labels: Tensor,
+    losses: RowLosses,
+    clip: float,
+    centre: Tensor | None = None,
 ) -> tuple[list[Tensor], Tensor]:
-    """The sum of the rows' clipped gradients, and each row's loss. A row that overflows adds 0."""
+    """The sum of the rows' clipped gradients, and each row's loss. A row that overflows adds 0.
+
+    With a `centre`, they are those of the same linear model, written as W(x − centre) + b.
+    """
     ours = model.built_in and isinstance(model.module, nn.Sequential)
     plain = ours and all(type(layer) in (nn.Linear, nn.Conv2d) for layer in _trained(model))
-    return (_by_layer if plain else _by_row)(model, inputs, labels, losses, clip)
+    if plain:
+        return _by_layer(model, inputs, labels, losses, clip, centre)
+    return _by_row(model, inputs, labels, losses, clip)
 
 
 def _with_fixed_features(model: FlatModel, data: batches.TrainingSet) -> batches.TrainingSet:
@@ -139,17 +163,20 @@ def _noised_means(
     spread, sizes = privacy.noise * SENSITIVITY * clip, [p.numel() for p in model.parameters]
     noise = spread * random.normal(sum(sizes) + 1)
     *totals, loss = torch.from_numpy(noise).to(model.device).split([*sizes, 1])
+    centre = None if privacy.centre is None else data.features.new_tensor(privacy.centre)
     step = max(INPUT_VALUES_AT_ONCE // size, 1)
     for first in range(0, len(rows), step):  # an empty batch still gets its noise
         part = torch.from_numpy(drawn[:, first : first + step]).to(model.device)
         inputs = batches.inputs(data.features, part, recipe.augment)
-        sums, each = clipped_sums(model, inputs, part[batches.LABEL], losses, clip)
+        sums, each = clipped_sums(model, inputs, part[batches.LABEL], losses, clip, centre)
         for total, grad in zip(totals, sums, strict=True):
             total += grad.flatten()
         loss += (each / HIGHEST_LOSS).nan_to_num(1).clamp(0, 1).double().sum() * LOSS_LENGTH * clip
     expected = privacy.rate * privacy.rows  # the batch's true size would tell of its rows
     pairs = zip(totals, model.parameters, strict=True)
     grads = [(total / expected).to(like.dtype).view(like.shape) for total, like in pairs]
+    if centre is not None:  # the same step, for the model as Wx + b
+        grads[1] -= grads[0] @ centre
     return grads, float(loss) / expected * HIGHEST_LOSS / LOSS_LENGTH / clip
 
 
@@ -165,7 +192,12 @@ def _row_losses(
 
 
 def _by_layer(
-    model: FlatModel, inputs: Tensor, labels: Tensor, losses: RowLosses, clip: float
+    model: FlatModel,
+    inputs: Tensor,
+    labels: Tensor,
+    losses: RowLosses,
+    clip: float,
+    centre: Tensor | None,
 ) -> tuple[list[Tensor], Tensor]:
     """For our own models, which use each layer once. A linear layer's gradient is an outer
     product, so its length is known without forming it (Goodfellow, 2015).
@@ -177,7 +209,7 @@ def _by_layer(
     backward = torch.autograd.grad(each.sum(), [seen[layer][1] for layer in layers])
     squares, outer, formed = torch.zeros_like(each, dtype=torch.float64), [], {}
     for layer, out in zip(layers, backward, strict=True):
-        into = seen[layer][0]
+        into = seen[layer][0] if centre is None else seen[layer][0] - centre
         if isinstance(layer, nn.Linear):
             outer.append((layer, into, out))
             squares += _squares(out) * (_squares(into) + 1)
@@ -220,7 +252,7 @@ def _trained(model: FlatModel) -> list[nn.Module]:
 
 def _squares(rows: Tensor) -> Tensor:
     """Never too small: weights can be chosen so that a square underflows and a product does not."""
-    rows = rows.reshape(len(rows), -1)
+    rows = rows.flatten(1)
     lengths: Tensor = torch.linalg.vector_norm(rows, dim=1).double()
     return lengths**2 + TINY * rows.shape[1]
 

@@ -11,9 +11,9 @@ from fedshift.shift.estimators import BY_LIKELIHOOD
 
 ROUNDS, LOCAL_STEPS = 20, 10
 # How far the weights may travel, in steps of full length: for each unit of signal, over the inputs.
-PATH = 28.0
+PATH = 56.0
 AMPLE_SIGNAL = 20_000  # beyond it, noise is not what limits the rate
-LONGEST_DEEP_PATH, LONGEST_STEP = 500.0, 25.0
+LONGEST_DEEP_PATH, LONGEST_STEP = 500.0, 60.0
 
 # Each site calibrates at home, and the noise is set for a site that trains in every round.
 FIXED = {"holdout": 0.0, "calibration": "none", "zeta": 0.0}
