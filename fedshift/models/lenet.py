@@ -14,7 +14,7 @@ ONE, ZERO, FIRST_PIXEL = range(3)  # the values that patches are gathered from
 
 
 class LeNet(nn.Sequential):
-    """The same function of the same arrays as its layers in turn, in fewer and larger operations."""
+    """The same function of the same arrays as its layers in turn, in fewer operations."""
 
     def forward(self, input: Tensor) -> Tensor:
         first, second = (self[place] for place in CONVOLUTIONS)
