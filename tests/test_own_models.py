@@ -131,7 +131,7 @@ def test_integers_reach_a_model_that_asks_unchanged(model, tmp_path):
             result.predict(wrong)
 
 
-@pytest.mark.parametrize("name", MODELS.keys() - {"resnet18"})
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"resnet18"}))
 def test_every_array_is_aligned_in_the_vector(name):
     model = fresh_model(name, (1, 12, 12), 3, 0, CPU)
     assert {view.storage_offset() * 4 % 256 for view in model.split(model.read())} == {0}

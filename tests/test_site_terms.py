@@ -77,6 +77,7 @@ def test_a_secure_run_meets_the_terms_and_the_log_shows_each_reply(data):
 @pytest.mark.parametrize(
     ("terms", "reason"),
     [({"min_sites": 4}, "fewer than 4 sites"), ({"pins": {PRINTS["a"]}}, PRINTS["c"])],
+    ids=["too few", "strangers"],
 )
 def test_a_site_stays_out_of_a_sum_with_too_few_or_with_strangers(data, terms, reason):
     sites = federation(data, **terms)

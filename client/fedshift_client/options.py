@@ -90,4 +90,4 @@ def take_terms(flags: dict[str, Any]) -> "Terms":
     given = {name: flags.pop(name) for name in Terms.model_fields if name in flags}
     named = Settings(text=flags.get("text"), encoder=given["encoder"])
     given["encoder"] = with_absolute_paths(named).encoder
-    return Terms(**given | {"pins": map(parse_fingerprint, given["pins"])})
+    return Terms.model_validate(given | {"pins": map(parse_fingerprint, given["pins"])})

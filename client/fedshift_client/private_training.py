@@ -72,7 +72,8 @@ def _noised_centre(node: Node, job: Job, rows: float) -> Floats:
         )
     )
     noise = len(total) * node.account.budget.noise("centre") ** 2
-    return total * sqrt(len(total)) / rows * (1 - noise / max(float(total @ total), noise))
+    kept = 1 - noise / max(float(total @ total), noise)
+    return np.asarray(total * sqrt(len(total)) / rows * kept)
 
 
 def _logit_adjustment(node: Node, turn: NodeRound) -> Floats:
@@ -81,5 +82,5 @@ def _logit_adjustment(node: Node, turn: NodeRound) -> Floats:
     With log(own mix / target) added to the logits, the model learns the target's mix all the same.
     """
     target = node.method.trained_prior(turn.census)
-    own = shares(turn.counts + node.account.budget.noise("counts") / 2)
+    own = shares(turn.counts.astype(float) + node.account.budget.noise("counts") / 2)
     return np.log(own / np.where(target > 0, target, 1 / len(target)))

@@ -30,7 +30,7 @@ def status_lines(folder: Path) -> Iterator[str]:
     runs = sorted(filter(_is_run, folder.iterdir()), key=_last_active)
     yield f"\nRuns: {len(runs)}"
     for run in map(RunFolder, runs):
-        last = (run.events() or [None])[-1]
+        last = next(reversed(run.events()), None)
         # Before sites got an answer, their last file was the model's card.
         finished = run.finished or (last is None and (run.path / MODEL_CARD).exists())
         left_out = last is not None and last.kind == "failed"

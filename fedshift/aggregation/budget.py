@@ -59,7 +59,7 @@ class Budget:
     @cached_property
     def order(self) -> int:
         """The one at which a plain Gaussian mechanism needs the least noise."""
-        orders = np.arange(2, HIGHEST_ORDER + 1)
+        orders = np.arange(2, HIGHEST_ORDER + 1, dtype=np.float64)
         return int(orders[np.argmax((self.epsilon - self._overhead(orders)) / orders)])
 
     @property

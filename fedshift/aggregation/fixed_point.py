@@ -52,7 +52,7 @@ class Packing:
         digits, counts = np.split(total.view(np.int64), [-len(self.shapes) - 1])
         if counts[-1] != parts:
             raise RunError("The masks of a secure sum did not cancel: a site sent a false reply.")
-        values = _number(digits) if self.wide else digits * STEP
+        values: Floats = _number(digits) if self.wide else digits.astype(np.float64) * STEP
         sums, start = {}, 0
         for name, count in zip(sorted(self.shapes), counts, strict=False):
             end = start + prod(self.shapes[name])

@@ -45,7 +45,7 @@ class Finding(NamedTuple):
 class _Spread(NamedTuple):
     mean: float
     deviation: float
-    count: int = 0
+    rows: int = 0
 
     @classmethod
     def of(cls, numbers: Features) -> "_Spread":
@@ -257,7 +257,7 @@ def _far_apart(numbers: Features, others: _Spread, trusted: bool = False) -> boo
     if not others.deviation or (0 <= others.mean <= 1 and np.isin(numbers, (0, 1)).all()):
         return False
     away = abs(own.mean - others.mean) / others.deviation
-    if own.count < FEWEST_ROWS_FOR_MOMENTS:
+    if own.rows < FEWEST_ROWS_FOR_MOMENTS:
         return away > ABSURD
     if others.is_of_flags and len(np.unique(numbers)) == 2:  # 1 and 2, where others have 0 and 1
         return True
@@ -276,15 +276,15 @@ def _dwarfed(numbers: Features, encoding: ColumnEncoding) -> bool:
 
 def _without(own: _Spread, encoding: ColumnEncoding) -> _Spread | None:
     """The other sites' numbers, or all if this site's cannot have been among them."""
-    whole, rest = _pooled(encoding), encoding.count - own.count
+    whole, rest = _pooled(encoding), encoding.count - own.rows
     if not encoding.count or rest < 0:
         return whole
     if rest < FEWEST_ROWS_FOR_MOMENTS:
         return None
-    mean = (whole.count * whole.mean - own.count * own.mean) / rest
-    between = own.count * (own.mean - whole.mean) ** 2 + rest * (mean - whole.mean) ** 2
-    total = whole.count * whole.deviation**2
-    within = total - between - own.count * own.deviation**2
+    mean = (whole.rows * whole.mean - own.rows * own.mean) / rest
+    between = own.rows * (own.mean - whole.mean) ** 2 + rest * (mean - whole.mean) ** 2
+    total = whole.rows * whole.deviation**2
+    within = total - between - own.rows * own.deviation**2
     if within < -1e-6 * total:
         return whole
     return _Spread(mean, sqrt(max(within, 1e-14 * total) / rest), rest)

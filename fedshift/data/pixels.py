@@ -79,7 +79,7 @@ def read_fitted(path: str, shape: tuple[int, ...]) -> tuple[int, NDArray[Any]]:
     channels, height, width = shape
     if (deep := read_deep(path)) is None:
         image = read_bytes(path, "L" if channels == 1 else "RGB", (width, height))
-        return BYTES, np.atleast_3d(image).transpose(2, 0, 1)
+        return BYTES, np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     depth, values = deep
     planes = [values @ LUMA] if values.shape[2] > channels else values.transpose(2, 0, 1)
     resized = [
@@ -97,9 +97,10 @@ def read_as_released(path: str, shape: tuple[int, ...]) -> tuple[int, NDArray[An
             image.draft(mode, (width, height))
         if "exif" in image.info:
             ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return BYTES, np.atleast_3d(_fitted(image, mode, (width, height))).transpose(2, 0, 1)
+        deep = image.mode.startswith("I")
+        shallow = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if deep else image
+        fitted = np.asarray(_fitted(shallow, mode, (width, height)))
+        return BYTES, np.atleast_3d(fitted).transpose(2, 0, 1)
 
 
 def own_shape(path: str) -> tuple[int, int, int]:
@@ -169,8 +170,8 @@ def _on_a_ground(values: Features, opaque: float, least_white: float) -> Feature
     colours, opacity = values[..., :-1], values[..., -1:] / opaque
     white = max(white_for(float((colours * opacity).max())), least_white)
     drawn_in_white = (colours * opacity).mean() > NEARLY_WHITE * white * opacity.mean()
-    merged: Features = colours * opacity + (0 if drawn_in_white else white) * (1 - opacity)
-    return merged
+    merged = colours * opacity + (0 if drawn_in_white else white) * (1 - opacity)
+    return np.asarray(merged, np.float32)
 
 
 def _lies_on_its_side(image: Image.Image) -> bool:

@@ -80,7 +80,7 @@ def summary(images: NDArray[np.generic]) -> Floats:
 
 def agree_on_windows(counts: Floats, moments: Floats, has_bytes: bool) -> Windows:
     counts, moments = counts.round(), moments.sum(axis=-1)
-    held = counts[:, :NEGATIVE].any(axis=1)
+    held = np.asarray(counts[:, :NEGATIVE].any(axis=1))
     if held.all() and counts[1, 1:].any():  # Floats beyond 0 to 1 are in the whole numbers' units.
         both = _window(counts.sum(0), moments.sum(1), True, has_bytes)
         return Windows(by_depth=(EIGHT_BITS if has_bytes else None, both, both))

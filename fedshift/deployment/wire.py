@@ -13,7 +13,7 @@ import tomli_w
 from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
 from flwr.app.message import make_message, remove_content_from_message
 from flwr.cli.build import build_fab_from_files
-from flwr.common import serde
+from flwr.common import serde, serde_utils
 from flwr.proto import message_pb2, recorddict_pb2
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_object import InflatableObject
@@ -43,7 +43,7 @@ def act_as(node_id: int, run_id: int, task_id: int = 1) -> None:
 
 
 def to_bytes(message: Message) -> bytes:
-    return serde.message_to_proto(message).SerializeToString()
+    return bytes(serde.message_to_proto(message).SerializeToString())
 
 
 def from_bytes(data: bytes) -> Message:
@@ -110,11 +110,11 @@ class Arrival:
             data = content.array_records[PACKED][PACKED].data
             content = serde.recorddict_from_proto(recorddict_pb2.RecordDict.FromString(data))
         # The SuperLink has checked the head's metadata, and not the copy among the objects.
-        return make_message(serde.metadata_from_proto(self.head.metadata), content)
+        return make_message(serde_utils.metadata_from_proto(self.head.metadata), content)
 
     def failed(self, error: Error) -> Message:
         """The same message, with `error` in place of its content."""
-        return make_message(serde.metadata_from_proto(self.head.metadata), error=error)
+        return make_message(serde_utils.metadata_from_proto(self.head.metadata), error=error)
 
 
 def _size(message: Message) -> int:

@@ -44,7 +44,7 @@ class Tuned(nn.Module):
         filled, width = tickets.any(dim=1).nonzero().flatten(), self.encoder.width
         if len(filled):
             # Drawn with replacement, a batch repeats rows.
-            distinct, places = tickets[filled].unique(dim=0, return_inverse=True)
+            distinct, places = torch.unique(tickets[filled], dim=0, return_inverse=True)
             vectors = self._vectors(distinct, rows.device)[places]
             features = features.clone()
             features[filled, -width:] = nn.functional.layer_norm(vectors, [width], eps=1e-12)
@@ -57,7 +57,7 @@ class Tuned(nn.Module):
             name: network.get_parameter(name) + GENTLENESS * self.changes[_plain(name)]
             for name in self.names
         }
-        for some in tickets.split(network.cpu_batch):  # whole images are large
+        for some in torch.split(tickets, network.cpu_batch):  # whole images are large
             items = list(map(redeem, some.numpy()))
             parts.append(
                 network.in_batches(

@@ -82,9 +82,9 @@ def input_sum(model: FlatModel, data: batches.TrainingSet) -> Floats:
     """Of a linear model's inputs, in units of their usual length. No row adds more than 1."""
     inputs = _with_fixed_features(model, data).features.flatten(1)
     usual, total = inputs.shape[1] ** 0.5, np.zeros(inputs.shape[1])
-    for part in inputs.split(max(INPUT_VALUES_AT_ONCE // inputs.shape[1], 1)):
+    for part in torch.split(inputs, max(INPUT_VALUES_AT_ONCE // inputs.shape[1], 1)):
         total += _weighted(_factors(_squares(part), usual).double(), part.double()).cpu().numpy()
-    return total / usual
+    return np.asarray(total / usual)
 
 
 def train_privately(
@@ -148,7 +148,8 @@ def _with_fixed_features(model: FlatModel, data: batches.TrainingSet) -> batches
     if not (model.built_in and isinstance(edges := next(model.module.children()), Edges)):
         return data
     if data not in _features:
-        parts = data.features.split(max(VALUES_PER_CHUNK // data.features.shape[1:].numel(), 1))
+        step = max(VALUES_PER_CHUNK // data.features.shape[1:].numel(), 1)
+        parts = torch.split(data.features, step)
         _features[data] = replace(data, features=torch.cat([edges(part) for part in parts]))
     return _features[data]
 
@@ -162,7 +163,7 @@ def _noised_means(
     drawn[batches.ROW], drawn[batches.LABEL] = rows, data.labels[rows]
     spread, sizes = privacy.noise * SENSITIVITY * clip, [p.numel() for p in model.parameters]
     noise = spread * random.normal(sum(sizes) + 1)
-    *totals, loss = torch.from_numpy(noise).to(model.device).split([*sizes, 1])
+    *totals, loss = torch.split(torch.from_numpy(noise).to(model.device), [*sizes, 1])
     centre = None if privacy.centre is None else data.features.new_tensor(privacy.centre)
     step = max(INPUT_VALUES_AT_ONCE // size, 1)
     for first in range(0, len(rows), step):  # an empty batch still gets its noise
@@ -207,7 +208,8 @@ def _by_layer(
         seen[layer] = values.detach(), (values := layer(values))
     each = losses(values, labels)
     backward = torch.autograd.grad(each.sum(), [seen[layer][1] for layer in layers])
-    squares, outer, formed = torch.zeros_like(each, dtype=torch.float64), [], {}
+    squares, outer = torch.zeros_like(each, dtype=torch.float64), []
+    formed: dict[Tensor, Tensor] = {}
     for layer, out in zip(layers, backward, strict=True):
         into = seen[layer][0] if centre is None else seen[layer][0] - centre
         if isinstance(layer, nn.Linear):
@@ -217,7 +219,7 @@ def _by_layer(
             from opacus.grad_sample.conv import compute_conv_grad_sample
 
             formed |= compute_conv_grad_sample(layer, [into], out)
-    factors = _factors(squares + sum(map(_squares, formed.values())), clip)
+    factors = _factors(sum([_squares(rows) for rows in formed.values()], squares), clip)
     sums = {parameter: _weighted(factors, rows) for parameter, rows in formed.items()}
     for layer, into, out in outer:
         scaled = _finite(out, factors) * factors[:, None]
@@ -238,7 +240,8 @@ def _by_row(
     by_row = torch.vmap(torch.func.grad_and_value(loss), (None, 0, 0), randomness="different")
     sums, each = [torch.zeros_like(array) for array in arrays.values()], []
     step = max(GRADIENT_VALUES_AT_ONCE // model.trainable_size, 1)
-    for rows, own in zip(inputs.contiguous().split(step), labels.split(step), strict=True):
+    parts = torch.split(inputs.contiguous(), step), torch.split(labels, step)
+    for rows, own in zip(*parts, strict=True):
         grads, values = by_row(arrays, rows, own)
         factors = _factors(torch.stack([_squares(grad) for grad in grads.values()]).sum(0), clip)
         torch._foreach_add_(sums, [_weighted(factors, grad) for grad in grads.values()])
@@ -269,4 +272,5 @@ def _finite(rows: Tensor, factors: Tensor) -> Tensor:
 
 
 def _weighted(factors: Tensor, rows: Tensor) -> Tensor:
-    return torch.tensordot(factors, _finite(rows, factors), dims=1)
+    total: Tensor = torch.tensordot(factors, _finite(rows, factors), dims=1)
+    return total

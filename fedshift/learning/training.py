@@ -172,12 +172,12 @@ def take_steps(
         losses.append(loss)
         with torch.no_grad():
             if recipe.weight_decay:
-                grads = torch._foreach_add(grads, parameters, alpha=recipe.weight_decay)
+                grads = torch._foreach_add(list(grads), parameters, alpha=recipe.weight_decay)
             if anchor:
                 drift = torch._foreach_sub(parameters, anchor)
-                grads = torch._foreach_add(grads, drift, alpha=recipe.mu)
+                grads = torch._foreach_add(list(grads), drift, alpha=recipe.mu)
             if corrections:
-                grads = torch._foreach_add(grads, corrections)
+                grads = torch._foreach_add(list(grads), corrections)
             optimiser.step(grads)
     return torch.stack(losses).mean(0) if len(losses) > 1 else losses[0]
 

@@ -179,13 +179,11 @@ def _users_model(name: str, shape: Shape, classes: int) -> nn.Module:
 
 
 @torch.no_grad()
-def _first_output(model: nn.Module, rows: Tensor) -> Tensor:
+def _first_output(model: nn.Module, rows: Tensor) -> Any:
     """A model asks for integers by `integer_inputs = True`, or by working with them alone."""
-    output: Tensor
     if not takes_integers(model):
         try:
-            output = model(rows)
-            return output
+            return model(rows)
         except RuntimeError as refusal:
             try:
                 model(rows.long())
@@ -193,8 +191,7 @@ def _first_output(model: nn.Module, rows: Tensor) -> Tensor:
                 raise refusal from None
         model.integer_inputs = True  # type: ignore[assignment]
     model.register_forward_pre_hook(_as_integers, prepend=True)
-    output = model(rows)
-    return output
+    return model(rows)
 
 
 def takes_integers(model: nn.Module) -> bool:

@@ -20,7 +20,7 @@ class LeNet(nn.Sequential):
         first, second = (self[place] for place in CONVOLUTIONS)
         # A hook on a layer expects that layer to run.
         if not input.is_cpu or first._forward_hooks:
-            output: Tensor = super().forward(input)
+            output: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
             return output
         x = _block(_block(input.permute(1, 2, 3, 0), first, gain=2), second, gain=1)
         x = (x.flatten(0, 2) / 2).T

@@ -73,8 +73,8 @@ def _trust(
         "Reusing the last mix": (None, summary.last_mix_error),
         "The shared model, counting its predictions": (site.accuracy, summary.count_error),
         "This site alone": (
-            alone and max(alone.accuracy, alone.adapted_accuracy),
-            alone and alone.prevalence_error,
+            max(alone.accuracy, alone.adapted_accuracy) if alone else None,
+            alone.prevalence_error if alone else None,
         ),
         "This answer": (
             site.accuracy if site.adapted_accuracy is None else site.adapted_accuracy,

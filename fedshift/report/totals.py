@@ -37,10 +37,13 @@ def scores_section(summary: Summary, scores: Scores) -> Section:
     if summary.accuracy is None:
         return Section("Scores", ["No site sent scores. Each has its own, if it has test labels."])
     own = scores.alone.get(ALL_SITES)
+    plain, adapted, error = (
+        (own.accuracy, own.adapted_accuracy, own.prevalence_error) if own else (None, None, None)
+    )
     figures = {
-        "Accuracy before adapting": (summary.accuracy, own and own.accuracy),
-        "Accuracy after adapting": (summary.adapted_accuracy, own and own.adapted_accuracy),
-        "Error of the prevalence": (summary.prevalence_error, own and own.prevalence_error),
+        "Accuracy before adapting": (summary.accuracy, plain),
+        "Accuracy after adapting": (summary.adapted_accuracy, adapted),
+        "Error of the prevalence": (summary.prevalence_error, error),
     }
     rows = [[name, *map(score, pair)] for name, pair in figures.items() if pair[0] is not None]
     note = "“Alone” is a logistic regression on each site's own rows." if own else ""

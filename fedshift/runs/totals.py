@@ -76,7 +76,7 @@ def result_sums(
 
 def figures(total: Sums) -> dict[str, Any]:
     """Each of `FIGURES` as a mean, or None."""
-    return {name: (_means(total, name) or [None])[0] for name in FIGURES}
+    return {name: means[0] if (means := _means(total, name)) else None for name in FIGURES}
 
 
 def all_sites(total: Sums, census: Floats) -> NodeResult:

@@ -35,8 +35,9 @@ def with_encoder(schema: Schema, settings: Settings) -> Schema:
         example = "timm/resnet18.a1_in1k" if images else TEXT_ENCODER
         raise InputError(f"{name} takes {encoder.takes}. These rows need one such as {example}.")
     shape = (encoder.inputs + (0 if images else schema.shape[0]),)
-    added = {"encoder": encoder, "text": settings.text, "shape": shape, "mean": [], "scale": []}
-    return schema.model_copy(update=added)
+    return schema.model_copy(
+        update={"encoder": encoder, "text": settings.text, "shape": shape, "mean": [], "scale": []}
+    )
 
 
 def with_same_encoder(schema: Schema, settings: Settings) -> Schema:

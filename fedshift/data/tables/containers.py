@@ -51,7 +51,7 @@ UNPACKERS: dict[str, Any] = {
 
 def opener_of(path: Path) -> Opener:
     if (unpack := UNPACKERS.get(path.suffix.lower())) is None:
-        return partial(path.open, "rb")
+        return lambda: path.open("rb")
     try:
         with unpack(path) as file:
             size = 0

@@ -91,7 +91,7 @@ def summarise(column: Column, rows: Ints, telling: Telling) -> tuple[ColumnForm,
     if common and any(map(NUMBER.fullmatch, set(common) - {"0", "1"})):
         kind = "categories"  # 90210 here is a code, if another site has 02116
     if kind == "categories":
-        filled += np.count_nonzero(column.codes_at(rows) != NO_WORD)
+        filled += int(np.count_nonzero(column.codes_at(rows) != NO_WORD))
         categories = [
             name
             for name, count in category_counts(column, rows).items()

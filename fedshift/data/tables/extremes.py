@@ -51,7 +51,8 @@ def _beyond_a_gap(numbers: Features, ordered: Features) -> NDArray[np.bool]:
     distances = np.abs(numbers.astype(float) - median)
     rising = np.sort(distances)
     for last in np.flatnonzero((rising[1:] > gap * rising[:-1]) & (rising[:-1] > 0)).tolist():
-        far, beyond = count - last - 1, distances > rising[last]
+        far = count - last - 1
+        beyond: NDArray[np.bool] = distances > rising[last]
         # Where nearly all others are one value, such as 0, the far ones are the column's content.
         varying = np.count_nonzero(rising[: last + 1])
         wide = rising[last + 1] > WIDE_GAP * rising[last]

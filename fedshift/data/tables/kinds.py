@@ -102,7 +102,7 @@ def _parse(raw: RawTable, name: str) -> tuple[Floats, Column]:
             "large. Correct it, or leave it blank."
         )
     long_codes = (np.abs(exact) > LARGEST_EXACT).any() and not (exact % 1 > 0).any()
-    numbers = exact.astype(np.float64 if long_codes else np.float32)
+    numbers = exact.astype(np.float64) if long_codes else exact.astype(np.float32)
     if cells.null_count == len(cells):
         return exact, Column(name, "numbers", numbers)
     codes, words = _code_words(cells)

@@ -104,7 +104,7 @@ async def _peek(scope: Scope, receive: Receive) -> tuple[bytes, Receive]:
 
 def _site(poll: bytes) -> int:
     try:
-        return PullMessagesRequest.FromString(poll).node.node_id
+        return int(PullMessagesRequest.FromString(poll).node.node_id)
     except DecodeError:  # the SuperLink will refuse it
         return 0
 
