@@ -15,7 +15,7 @@ run: $(INSTALLED)
 	$(BIN)/fedshift compare --methods fedavg,balanced,iw-erm
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 drills: $(INSTALLED)
 	$(BIN)/pytest -m drill

@@ -171,7 +171,7 @@ def test_tuning_trains_and_stores_the_last_blocks_alone(made, notes, scans, tmp_
 def test_a_run_refuses_another_encoder_and_follows_its_own(made, notes, tmp_path, monkeypatch):
     own, out = shutil.copytree(made["text"], tmp_path / "own"), tmp_path / "r"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("fedshift_server.coordinator.Coordinator._finish", lambda _: 1 / 0)
+        patch.setattr("fedshift_server.coordinator.Coordinator._finish", lambda *_: 1 / 0)
         simulate(out=out, dataset=notes, encoder=str(own), **QUICK | TABLE)
     tiny_encoders.text_encoder(own, seed=1)
     with pytest.raises(InputError, match=f"needs the encoder {own}"):

@@ -421,7 +421,7 @@ def test_a_real_site_encodes_text_only_with_an_encoder_that_it_has_checked(tmp_p
     data = write_sites(tmp_path / "data", a=notes | {"outcome": table["outcome"]})
     allow_messages()
     config = {"label": "outcome", "reading": '{"text": "note"}'}
-    grid = Sites(data, tmp_path, **config, **Terms(allow={encoder}).node_config())
+    grid = Sites(data, tmp_path, **config, **Terms(encoder=encoder).node_config())
     folder = grid.train(epsilon=30, rounds=2, text="note", encoder=encoder)
     assert folder.summary().accuracy > 0.9
     with pytest.raises(InputError, match="wrongly"):

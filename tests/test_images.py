@@ -6,7 +6,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from fedshift.data.images import list_images, read_images
+from fedshift.data.images import in_shape, list_images
 from fedshift.data.new_rows import read_new_rows
 from fedshift.data.schema import encode
 from fedshift.data.sources import load_site
@@ -152,6 +152,10 @@ def test_new_rows_and_a_real_site_take_the_runs_scale(tmp_path, clean):
     new = read_new_rows(tmp_path / "a/test", of_8_bits, None)
     np.testing.assert_allclose(encode(new.rows, of_8_bits), inputs(clean)[:12], atol=0.003)
     assert "no training image had" in new.warnings[0]
+
+
+def read_images(folder, shape=None):
+    return in_shape(list_images(folder), shape)
 
 
 def test_a_run_of_the_first_release_reads_as_it_did(tmp_path, clean):

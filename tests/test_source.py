@@ -45,7 +45,10 @@ def test_the_internals_of_flower_and_ray_are_used_just_where_the_manual_says():
     )
     assert flower == {
         "fedshift/support/flower_constants.py",
+        "fedshift/deployment/wire.py",
         "fedshift_client/supernode.py",
+        "fedshift_server/deployment/grid.py",
+        "fedshift_server/deployment/superlink.py",
         "fedshift_server/deployment/link.py",
         "fedshift_sim/flower_internals.py",
     }

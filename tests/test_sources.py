@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from fedshift.data.description import describe
-from fedshift.data.images import read_images
+from fedshift.data.images import in_shape, list_images
 from fedshift.data.npz import read_npz
 from fedshift.data.sites import UNLABELLED
 from fedshift.data.sources import holds_sites, load_site
@@ -171,8 +171,9 @@ def test_a_site_of_images_equals_a_site_of_arrays(tmp_path):
 def test_images_of_mixed_sizes_and_depths_get_one_shape(tmp_path):
     save(tmp_path / "a.png", np.full((9, 7), 100, np.uint8))
     save(tmp_path / "b.png", np.full((5, 5), 100 * 257, np.uint16))
-    grey = read_images(tmp_path).pool
+    grey = in_shape(list_images(tmp_path), None).pool
     save(tmp_path / "c.jpg", np.full((300, 400, 3), 100, np.uint8))
-    colour = read_images(tmp_path).pool
+    colour = in_shape(list_images(tmp_path), None).pool
     assert (grey.shape, colour.shape) == ((2, 1, 64, 64), (3, 3, 64, 64))
-    assert (grey == 100).all() and (colour == 100).all()
+    for pool, values in ((grey, [100, 25700]), (colour, [100, 25700, 100])):  # not yet scaled
+        assert [np.unique(image).item() for image in pool] == values

@@ -14,6 +14,7 @@ from fedshift.runs.store import FolderStore, Kept, state_path
 from fedshift.shift.calibration import Calibrator
 from fedshift.shift.rule import Rule
 from fedshift.support import plugins
+from fedshift.support.versions import own_version
 from fedshift_client.app import app
 from fedshift_client.identity import Identity
 from fedshift_client.terms import Terms
@@ -31,7 +32,7 @@ def join(tmp_path, monkeypatch):
 
     def ask(allow=(), run="first-0123abcd", **settings):
         config = {"name": "a", "data": "data", "folder": "site"} | Terms(allow=allow).node_config()
-        plan = json.dumps({"settings": settings, "run": run})
+        plan = json.dumps({"settings": settings, "run": run, "version": own_version()})
         metadata = Metadata(1, "1", 1, 2, "", "", 0.0, 1e12, protocol.JOIN)
         message = Message(RecordDict({"config": ConfigRecord({"plan": plan})}), metadata=metadata)
         return app(message, Context(1, 2, config, RecordDict(), {}))
@@ -51,7 +52,9 @@ def join(tmp_path, monkeypatch):
 def test_foreign_code_is_refused_with_the_flag_that_allows_it(join, tmp_path, setting):
     reply = join(allow=["foreign:other"], **{setting: "foreign:thing"})
     assert "--allow foreign:thing" in reply.error.reason
-    assert not (tmp_path / "marker").exists() and not (tmp_path / "site").exists()
+    assert not (tmp_path / "marker").exists()
+    (log,) = (tmp_path / "site").glob("*/events.jsonl")
+    assert "--allow foreign:thing" in log.read_text()
 
 
 def test_an_installed_plug_in_needs_allowing_too(join, monkeypatch):

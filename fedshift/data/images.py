@@ -41,10 +41,6 @@ def list_images(folder: Path) -> Rows:
     return replace(whole(files, labels, classes), pool_ids=ids, id_name="file", files=files)
 
 
-def read_images(folder: Path, shape: Shape | None = None) -> Rows:
-    return in_shape(list_images(folder), shape)
-
-
 def in_shape(rows: Rows, shape: Shape | None) -> Rows:
     """With the files in memory as (channels, height, width), by default in what suits them."""
     assert rows.files is not None

@@ -1,17 +1,12 @@
-"""The settings that depend on the data and the method. docs/results.md gives their tuning."""
+"""A run's settings in full: the usual defaults, then the method's, then the user's."""
 
-from typing import Any
-
-from fedshift.data.scenarios import default_skew
 from fedshift.errors import InputError
 from fedshift.methods import find_method
 from fedshift.methods.method import Method
 from fedshift.runs.private_settings import FIXED, check_private, private_defaults
+from fedshift.runs.usual import are_pictures, usual_defaults
 from fedshift.settings import Settings, overridden, suggestion, validated
 from fedshift.shift.estimators import BY_LIKELIHOOD, estimator_options, find_estimator
-
-MIRROR_SYMMETRIC = ("fashion-mnist", "cifar10", "cifar100")
-MANY_ROWS = 5000
 
 
 def method_of(settings: Settings) -> Method:
@@ -46,39 +41,6 @@ def resolve(settings: Settings, shape: tuple[int, ...], nodes: int, rows: int) -
     resolved = validated(Settings, values, fixed)
     _check(resolved, shape)
     return resolved
-
-
-def are_pictures(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and min(shape[1:]) >= 16
-
-
-def usual_defaults(
-    settings: Settings, shape: tuple[int, ...], nodes: int, rows: int
-) -> dict[str, Any]:
-    """Before the method has its say."""
-    pictures = are_pictures(shape)
-    rounds, local_steps, augment = 30, 10, "none"
-    if pictures:
-        rounds, local_steps = (40, 20) if nodes <= 10 else (70, 10)
-        augment = "shift-flip" if settings.dataset in MIRROR_SYMMETRIC else "shift"
-    elif rows >= MANY_ROWS and settings.safeguards is not False:
-        rounds, local_steps = min(max(rows // 200, 30), 100), 20
-    safeguards = settings.safeguards
-    return {
-        "nodes": nodes,
-        "skew": default_skew(settings.dataset),
-        "safeguards": settings.predictor != "local" if safeguards is None else safeguards,
-        "adapt": "prior" if find_method(settings.method).estimates_shift else "none",
-        "model": "cnn" if pictures else "mlp",
-        "augment": augment,
-        "rounds": rounds,
-        "local_steps": local_steps,
-        "lr": 0.1,
-        "momentum": 0.9,
-        "weight_decay": 5e-4,
-        "server_lr": 1e-3 if settings.server_optimizer == "adam" else 1.0,
-        "predictor_steps": min(300, max(100, round(rows / nodes / 4))),
-    }
 
 
 def uses_shared_predictor(settings: Settings) -> bool:

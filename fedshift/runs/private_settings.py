@@ -6,6 +6,7 @@ from typing import Any
 from fedshift.aggregation.budget import Budget, check_opacus
 from fedshift.errors import InputError
 from fedshift.methods import find_method
+from fedshift.runs.usual import usual_defaults
 from fedshift.settings import Settings
 from fedshift.shift.estimators import BY_LIKELIHOOD
 
@@ -26,7 +27,7 @@ def private_defaults(
     from fedshift.models.edges import feature_count
 
     assert settings.epsilon is not None
-    model = settings.model or ("edges" if pictures else "linear")
+    model = _named_model(settings, shape) or ("edges" if pictures else "linear")
     inputs = feature_count(shape[0]) if model == "edges" else prod(shape)
     rounds, steps = settings.rounds or ROUNDS, settings.local_steps or LOCAL_STEPS
     clip = settings.clip or _rounded(sqrt(inputs) / 3)
@@ -63,13 +64,11 @@ def check_private(settings: Settings) -> None:
                 "--delta, --clip and --public-schema take effect only with --epsilon. Add it."
             )
         return
-    method, model = find_method(settings.method), settings.model or ""
+    method, model = find_method(settings.method), _named_model(settings, (1,)) or ""
     refused = {
         f"--method {settings.method} moves the rows themselves": method.pools_rows,
         "batch norm mixes the rows of a batch. Choose a model without it, such as mlp": (
-            model.endswith("-bn")
-            or model == "resnet18"
-            or (settings.method == "fedbn" and not model)
+            model.endswith("-bn") or model == "resnet18"
         ),
         "--predictor local trains a model without noise. Use --predictor shared": (
             settings.predictor == "local"
@@ -86,6 +85,12 @@ def check_private(settings: Settings) -> None:
     for reason in filter(refused.get, refused):
         raise InputError(f"--epsilon cannot hold: {reason}.")
     check_opacus()
+
+
+def _named_model(settings: Settings, shape: tuple[int, ...]) -> str | None:
+    """By the user, or else by the method."""
+    usual = usual_defaults(settings, shape, nodes=1, rows=1)
+    return settings.model or find_method(settings.method)(settings).defaults(usual).get("model")
 
 
 def _rounded(value: float) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from fedshift.data.sites import Site
-from fedshift.runs.defaults import are_pictures
+from fedshift.runs.usual import are_pictures
 from fedshift.settings import Settings
 
 # glibc would hand a step's activations back to the system, and fault them in again in the next.

@@ -20,8 +20,8 @@ from fedshift.runs.defaults import (
     method_of,
     own_option_names,
     resolve,
-    usual_defaults,
 )
+from fedshift.runs.usual import usual_defaults
 from fedshift.settings import (
     Settings,
     dashed,
