@@ -8,7 +8,9 @@ import psutil
 import pytest
 
 from fedshift.runs.folder import RunFolder
+from fedshift.runs.records import Event
 from fedshift.settings import Settings
+from fedshift_sim.comparing.progress import Terminal
 from fedshift_sim.comparing.spreading import lanes_for, lanes_pay
 from test_compare import compare, results
 from test_ray import all_gone, python
@@ -99,3 +101,10 @@ def test_which_runs_go_side_by_side():
     machine = Settings(workers=16)
     assert lanes_pay(2, machine, tiny) and lanes_pay(8, machine, small)
     assert not lanes_pay(2, machine, small) and not lanes_pay(16, machine, small * 100)
+
+
+def test_runs_side_by_side_tell_how_far_their_encoding_is(tmp_path, capsys):
+    with Terminal().several_runs() as show:
+        for run, share in (("a", 0.0), ("a", 0.11), ("b", 0.12), ("b", 0.5)):
+            show(tmp_path / run, Event(kind="stage", text=f"Encoding: {share:.0%}", share=share))
+    assert capsys.readouterr().out == "Encoding: 11%\nEncoding: 50%\n"

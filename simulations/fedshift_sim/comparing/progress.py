@@ -45,6 +45,7 @@ class Terminal(Silent):
         name, console = TextColumn("{task.description}", markup=False), Console()
         bars = Progress(BarColumn(20), MofNCompleteColumn(), name, console=console, transient=True)
         tasks: dict[Path, TaskID] = {}
+        tenths_told = {0}  # runs side by side share their encoding, so one line serves all
 
         def show(folder: Path, event: Event | None) -> None:
             if folder not in tasks:
@@ -52,7 +53,14 @@ class Terminal(Silent):
             if event is None:
                 bars.remove_task(tasks.pop(folder))
             elif event.record:
-                bars.update(tasks[folder], completed=event.record.round, total=event.rounds)
+                done, total = event.record.round, event.rounds
+                bars.update(tasks[folder], description=folder.name, completed=done, total=total)
+            elif event.share is not None:
+                text, tenths = printable(event.text), int(10 * event.share)
+                bars.update(tasks[folder], description=text, completed=100 * event.share, total=100)
+                if not console.is_terminal and tenths not in tenths_told:
+                    tenths_told.add(tenths)
+                    self.say(text)
             elif event.kind in ("warning", "caution"):
                 self.say(f"Warning: {folder.name}: {printable(event.text)}", error=True)
 
