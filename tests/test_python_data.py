@@ -193,3 +193,11 @@ def test_bad_data_get_a_sentence_and_no_folder(tmp_path, dataset, settings, mess
     with pytest.raises(InputError, match=message):
         simulate(dataset, out=tmp_path / "run", **QUICK | settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_script_is_told_that_its_sites_share_no_class(tmp_path):
+    labels = ["ill", "well"] * 20 + ["krank", "gesund"] * 20
+    table = pd.DataFrame({"x": np.arange(80) % 2, "y": labels, "ward": np.arange(80) // 40})
+    with pytest.warns(UserWarning, match="share no class") as caught:
+        simulate(table, label="y", site="ward", out=tmp_path, **QUICK)
+    assert [w.filename for w in caught if "no class" in str(w.message)] == [__file__]

@@ -1,6 +1,7 @@
 """`simulate` and `resume`, for programs and notebooks."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from fedshift.cli.options import given_values
 from fedshift.errors import InputError, RunError
-from fedshift.result import Result, load
+from fedshift.result import MOST_WARNINGS_SHOWN, Result, load
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.handover import handed_again, named
 from fedshift.runs.records import Event, RoundRecord
@@ -45,7 +46,7 @@ def simulate(
     values = named(values if dataset is None else values | {"dataset": dataset}, objects)
     again = [key for key in plugins.OBJECT_SETTINGS if _is_object(values.get(key), objects)]
     with plugins.handing(objects), _resumable(again):
-        return load(launch.start(values, as_path(out), overwrite, _listener(callback)).path)
+        return _result(launch.start(values, as_path(out), overwrite, _listener(callback)))
 
 
 def resume(run: AnyPath, *, callback: Callback | None = None, **given: Any) -> Result:
@@ -64,11 +65,19 @@ def resume(run: AnyPath, *, callback: Callback | None = None, **given: Any) -> R
         raise InputError(f"A resumed run keeps its settings, so leave {key}= out.")
     with plugins.handing(handed_again(stored, again)), _resumable(list(again)):
         launch.resume(folder, named(given, {}), _listener(callback))
-        return load(folder.path)
+        return _result(folder)
 
 
 def as_path(path: AnyPath | None) -> Path | None:
     return user_path(os.fspath(path)) if path else None
+
+
+def _result(folder: RunFolder) -> Result:
+    """What a command prints on the way, such as a column left out, must reach a script too."""
+    notes = dict.fromkeys(event.text for event in folder.events() if event.kind == "warning")
+    for note in list(notes)[:MOST_WARNINGS_SHOWN]:
+        warnings.warn(note, stacklevel=3)
+    return load(folder.path)
 
 
 def _is_object(name: object, objects: plugins.Objects) -> bool:
