@@ -13,7 +13,7 @@ from fedshift.errors import InputError
 from fedshift.protocol import CalibrationRequest, Ratio, Request, RuleRequest
 from fedshift.shift import drift
 from fedshift.shift.anchor import site_bias
-from fedshift.shift.backtest import window_count
+from fedshift.shift.backtest import LATEST_SHARE, window_count
 from fedshift.shift.calibration import derivatives, fit_across_nodes
 from fedshift.shift.estimators import BY_LIKELIHOOD, SourceStatistics
 from fedshift.shift.likelihood import prior_ratio, uniform
@@ -58,7 +58,7 @@ def assess(node: Node, content: RecordDict) -> RecordDict:
     if request.histograms:
         sums["histograms"] = drift.shareable(histograms(node))
     if request.early and (rule.confusion or rule.estimator in BY_LIKELIHOOD):
-        sums |= _backtest(node, quantifier, part.latest, request)
+        sums |= _backtest(node, quantifier, part.latest, request, request.nodes)
     return protocol.sums_content(sums)
 
 
@@ -89,6 +89,17 @@ def true_prior(node: Node) -> Floats:
 def history(node: Node, rule: Rule, request: Request) -> Weights:
     """What `Rule.quantifier` takes from a site, for the model in `node.model`. It stays here."""
     rows = node.part(request.early).labelled
+    own = _history(node, rule, request, rows)
+    if node.private and "counts" in own and rows.times is not None:
+        # No sum of a backtest may leave, so the site tries its own latest rows.
+        earlier, latest = rows.latest(LATEST_SHARE)
+        if len(earlier):
+            then = rule.quantifier(_history(node, rule, request, earlier))
+            own |= _backtest(node, then, latest, request, sites=1)
+    return own
+
+
+def _history(node: Node, rule: Rule, request: Request, rows: Rows) -> Weights:
     bias = rule.calibrator.inverse_temperature * _offset(node, request)
     if rule.pooled_mix is None or not len(rows):
         return {"bias": bias} if bias.any() else {}
@@ -102,8 +113,10 @@ def history(node: Node, rule: Rule, request: Request) -> Weights:
         ask = partial(derivatives, logits=logits, labels=labels, node_prior=mix)
         calibrator = fit_across_nodes(ask, np.exp(-np.array(calibrator.bias)), "temperature")
         own["inverse_temperature"] = np.array([calibrator.inverse_temperature])
-    bias += site_bias(calibrator.log_probs(logits), labels, np.array(rule.pooled_mix))
-    return own | {"bias": bias}
+    fitted = site_bias(calibrator.log_probs(logits), labels, np.array(rule.pooled_mix))
+    if node.private:
+        own |= separation_sums(calibrator.shifted(fitted).probs(logits), labels)
+    return own | {"bias": bias + fitted}
 
 
 def histograms(node: Node) -> Floats:
@@ -111,14 +124,14 @@ def histograms(node: Node) -> Floats:
     return drift.histograms(binned(features, node.schema)[1], labels, node.classes)
 
 
-def _backtest(node: Node, quantifier: Quantifier, rows: Rows, request: RuleRequest) -> Sums:
+def _backtest(node: Node, quantifier: Quantifier, rows: Rows, request: Request, sites: int) -> Sums:
     """A class that the model has yet to see is left out, as it is from a test's true mix."""
     rows = rows.subset(np.flatnonzero(np.array(request.trained_prior)[node.labels(rows)] > 0))
     if rows.times is None or not len(rows):
         return {}
     features, labels = node.encoded(rows)
     logits, order = node.model.logits(features), np.argsort(rows.times, kind="stable")
-    windows = np.array_split(order, window_count(len(order), request.nodes))
+    windows = np.array_split(order, window_count(len(order), sites))
     return summed(quantifier.tried(logits[window], labels[window]) for window in windows)
 
 

@@ -43,7 +43,7 @@ class TrainedModel:
     """`own` is a site's file.
 
     It may hold `counts`, `bias` and `histograms` (of its labelled rows), `layers/*` (those that the
-    method keeps there), and `olsa/*`, `held` and `offset` (OLSA).
+    method keeps there), `olsa/*`, `held` and `offset` (OLSA), and what `Rule.at_home` takes.
     """
 
     card: ModelCard
@@ -110,6 +110,8 @@ class TrainedModel:
 
     def _cautions(self, features: Features, found: Estimate) -> Iterator[Caution]:
         schema = self.card.data_schema
+        if rule := self.card.at_home(self.own):
+            yield from rule.cautions()
         if found.confused:
             yield confused_classes(listed(schema.classes[c] for c in found.confused))
         if self.card.histograms is not None:

@@ -32,15 +32,12 @@ class Rule(BaseModel):
     backtest: Backtest | None = None
 
     def quantifier(self, own: Weights) -> Quantifier:
-        """For a site whose file holds `own`: any of `counts`, `bias` and `inverse_temperature`."""
-        calibrator = self.calibrator
-        if "inverse_temperature" in own:
-            fitted = {"inverse_temperature": own["inverse_temperature"].item()}
-            calibrator = calibrator.model_copy(update=fitted)
+        """For a site whose file holds `own`: any of `counts` and `bias`, and see `at_home`."""
+        rule = self.at_home(own) or self
         reference = uniform(len(self.calibrator.bias))
         source = SourceStatistics.unstacked(np.array(self.confusion)) if self.confusion else None
         published = Quantifier(
-            calibrator.shifted(own.get("bias", 0 * reference)),
+            rule.calibrator.shifted(own.get("bias", 0 * reference)),
             reference,
             find_estimator(self.estimator, self.options),
             source.reweighted(reference) if source else None,
@@ -50,10 +47,23 @@ class Rule(BaseModel):
         counts = own.get("counts", np.zeros(len(reference), np.int64))
         return replace(
             published,
-            separation=self.separation,
+            separation=rule.separation,
             last_mix=last_mix(counts, np.array(self.pooled_mix)),
             labelled=int(counts.sum()),
-            backtest=self.backtest,
+            backtest=rule.backtest,
+        )
+
+    def at_home(self, own: Weights) -> "Rule | None":
+        """Under --epsilon, a site has its own temperature, and its own sums to assess the model."""
+        if "inverse_temperature" not in own:
+            return None
+        fitted = {"inverse_temperature": own["inverse_temperature"].item()}
+        return self.model_copy(
+            update={
+                "calibrator": self.calibrator.model_copy(update=fitted),
+                "separation": Separation.of(own) if "separation" in own else None,
+                "backtest": Backtest.of(own) if "windows" in own else None,
+            }
         )
 
     def cautions(self) -> Iterator[cautions.Caution]:

@@ -166,6 +166,8 @@ class Queries:
         }
         if self.settings.withholds:
             shapes |= {f"results/{k}": v for k, v in totals.result_shapes(self.classes).items()}
+        if self.settings.epsilon is not None and not homes:  # a site's log lists what is asked for
+            shapes = {"results/accuracy": shapes["results/accuracy"]}
 
         def read(member: Member, content: RecordDict) -> Weights:
             if "config" not in content:
