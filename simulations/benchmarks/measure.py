@@ -98,7 +98,11 @@ def measure(
 def measure_simulation(
     settings: Mapping[str, object], out: Path, memory: bool, stop_after: int | None = None
 ) -> Measurement:
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in settings.items()
+        if value is not False
+    ]
     command = [*FEDSHIFT, "simulate", *flags, "--no-report", "--out", str(out)]
     return measure(command, rounds_file=out / "metrics.jsonl", memory=memory, stop_after=stop_after)
 

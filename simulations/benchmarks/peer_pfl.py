@@ -61,7 +61,8 @@ def main() -> None:
         send_metrics_to_platform=False,
     )
     WORK.add_counts(*counter.take())
-    torch.distributed.destroy_process_group()  # left to the exit, its threads may abort the process
+    torch.distributed.barrier()
+    os._exit(0)  # in an orderly exit, gloo's threads may abort the process
 
 
 if __name__ == "__main__":
