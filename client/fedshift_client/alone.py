@@ -1,11 +1,10 @@
 """What a site would have had by itself: a logistic regression, adapted as the shared model is."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax
 
+from fedshift.learning.logistic import logistic_logits
 from fedshift.shift.anchor import last_mix
 from fedshift.shift.calibration import Calibrator
 from fedshift.shift.likelihood import uniform
@@ -16,7 +15,6 @@ from fedshift_client.estimation import sample
 from fedshift_client.node import Node
 
 MOST_PRODUCTS = 20_000_000  # of rows, inputs and classes, which bounds the time of a step
-MOST_STEPS = 100
 FEWEST_ROWS_OF_A_CLASS = 20  # on average: a smaller sample would be a straw man
 
 
@@ -47,7 +45,8 @@ def answer_alone(node: Node, test_features: Features) -> Answers | None:
         only = classes.repeat(len(test_features))
         return Answers(len(labels), only, only, prevalence)
 
-    logits = _logits(features, labels, test_features)
+    known, new = (rows.reshape(len(rows), -1) for rows in (features, test_features))
+    logits = logistic_logits(known, np.searchsorted(classes, labels), new)
     mix = last_mix(counts, shares(counts))
     to_uniform = Calibrator(inverse_temperature=1.0, bias=(-np.log(mix)).tolist())
     quantifier = Quantifier(to_uniform, uniform(len(classes)), last_mix=mix, labelled=len(labels))
@@ -55,16 +54,3 @@ def answer_alone(node: Node, test_features: Features) -> Answers | None:
     prevalence[classes] = found.prior
     adapted = quantifier.corrected(logits, floored(found.correct_to))
     return Answers(len(labels), classes[logits.argmax(1)], classes[adapted.argmax(1)], prevalence)
-
-
-def _logits(features: Features, labels: Ints, test_features: Features) -> Floats:
-    from sklearn.linear_model import LogisticRegression
-
-    with warnings.catch_warnings(action="ignore"):  # of the step limit, and of tiny classes
-        model = LogisticRegression(max_iter=MOST_STEPS, tol=1e-3)
-        model.fit(features.reshape(len(features), -1), labels)
-    scores = model.decision_function(test_features.reshape(len(test_features), -1)).astype(float)
-    if scores.ndim == 1:
-        scores = np.column_stack([0 * scores, scores])
-    logits: Floats = log_softmax(scores, axis=1)
-    return logits

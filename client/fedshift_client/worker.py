@@ -36,7 +36,7 @@ def prepare() -> None:
     """
     os.environ["PYTHONSAFEPATH"] = "1"  # a file in the working folder must not pose as a library
     handlers = [handler.partition(":")[0] for handler in HANDLERS.values()]
-    forkserver.set_forkserver_preload([__name__, *handlers, "pandas", "sklearn.linear_model"])
+    forkserver.set_forkserver_preload([__name__, *handlers, "pandas", "scipy.optimize"])
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for this process to act on
     try:
         forkserver.ensure_running()
