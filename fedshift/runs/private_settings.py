@@ -10,7 +10,7 @@ from fedshift.runs.usual import usual_defaults
 from fedshift.settings import Settings
 from fedshift.shift.estimators import BY_LIKELIHOOD
 
-ROUNDS, LOCAL_STEPS = 20, 10
+ROUNDS, LOCAL_STEPS = 40, 5
 # How far the weights may travel, in steps of full length: for each unit of signal, over the inputs.
 PATH = 56.0
 AMPLE_SIGNAL = 20_000  # beyond it, noise is not what limits the rate
@@ -30,7 +30,7 @@ def private_defaults(
     model = _named_model(settings, shape) or ("edges" if pictures else "linear")
     inputs = feature_count(shape[0]) if model == "edges" else prod(shape)
     rounds, steps = settings.rounds or ROUNDS, settings.local_steps or LOCAL_STEPS
-    clip = settings.clip or _rounded(sqrt(inputs) / 3)
+    clip = settings.clip or _rounded(sqrt(inputs) / 6)
     path = PATH / inputs / (1 / signal(settings, nodes, rows) + 1 / AMPLE_SIGNAL)
     if model not in ("edges", "linear"):
         path = min(path, LONGEST_DEEP_PATH)
