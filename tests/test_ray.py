@@ -173,7 +173,8 @@ with Engine(settings) as engine:
             os.kill(ray.get(engine._actors.actors[0].__ray_call__.remote(lambda _: os.getpid())), 9)
     engine.run(RunFolder(Path("run")), kill_an_actor)
     where = lambda _: (ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"])
-    print(json.dumps(ray.get([a.__ray_call__.remote(where) for a in engine._actors.actors])))
+    places = ray.get([a.__ray_call__.remote(where) for a in engine._actors.actors])
+    Path("places").write_text(json.dumps(places))  # Ray prints too, when a host is lost
 
     def lose_a_host(event):
         if event.record and event.record.round == 1:
@@ -188,8 +189,9 @@ cluster.shutdown()
 def test_a_cluster_of_two_nodes_gives_each_actor_a_gpu_and_survives_losses(run, tmp_path):
     (tmp_path / "driver").mkdir()
     settings = SHORT | {"method": "scaffold"}
-    output = python(CLUSTER, settings, cwd=tmp_path, env=offline_environment(tmp_path / "home"))
-    (first_node, first_gpu), (second_node, second_gpu) = json.loads(output.splitlines()[-1])
+    python(CLUSTER, settings, cwd=tmp_path, env=offline_environment(tmp_path / "home"))
+    places = json.loads((tmp_path / "driver/places").read_text())
+    (first_node, first_gpu), (second_node, second_gpu) = places
     assert first_node != second_node and first_gpu == second_gpu == "0"
     assert distance(tmp_path / "driver/run", run(**settings)) < 1e-5
     assert distance(tmp_path / "driver/run", tmp_path / "driver/bereft") == 0

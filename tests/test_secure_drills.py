@@ -30,7 +30,7 @@ def test_a_run_outlives_a_site_killed_at_each_step(tmp_path):
         assert "Left out d in round 3" in output and "Left out c in round 4" in output
         rounds = federation.result("thin").rounds()
         assert [record.nodes for record in rounds] == [5, 5, 3, 2, 2]
-        assert rounds[-1].train_loss < rounds[0].train_loss
+        assert rounds[-1].loss < rounds[0].loss
         assert {how for kind, how in kinds_sent(federation, "a") if kind == TRAIN} == {"masked"}
 
 
