@@ -105,7 +105,8 @@ def _history(node: Node, rule: Rule, request: Request, rows: Rows) -> Weights:
         return {"bias": bias} if bias.any() else {}
     most = max(MOST_VALUES_FOR_A_BIAS // int(np.prod(node.schema.shape)), FEWEST_ROWS_FOR_A_BIAS)
     features, labels = node.encoded(sample(node, rows, most))
-    logits, own = node.model.logits(features), {"counts": node.class_counts(rows)}
+    logits = node.model.logits(features)
+    own: Weights = {"counts": node.class_counts(rows)}
     calibrator = rule.calibrator.shifted(bias)
     if node.private:
         # The sites fit no temperature together, and a noised model hardly overfits its rows.
