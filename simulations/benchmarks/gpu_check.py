@@ -6,6 +6,7 @@ It needs neither Ray nor a network. Without a GPU, the CPU stands in for it, wit
 import sys
 import tempfile
 import traceback
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -125,6 +126,7 @@ def timing(machine: dict[str, Any], nodes: int) -> Table:
 
 @click.command(help=__doc__)
 def main() -> None:
+    warnings.filterwarnings("ignore", module=__name__)  # the runs' notes, as on tiny nodes
     gpu = cuda_works()
     click.echo(torch.cuda.get_device_name() if gpu else "No GPU: this checks the logic alone.")
     machine = {"device": "cuda"} if gpu else {"device": "cpu", "stack": 4}
