@@ -33,7 +33,7 @@ class _Run:
         self.folder = RunFolder(path.absolute())
         self.summary, self.nodes = self.folder.summary(), self.folder.nodes()
         self.rounds, self.card = self.folder.rounds(), read_card(path, encoder)
-        self.notes = [event.text for event in self.folder.events() if event.kind == "warning"]
+        self.notes = self.folder.notes()
         with plugins.handing(objects):
             self.code = plugins.code_of(self.card, ("model", "estimator"))
 

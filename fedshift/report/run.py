@@ -141,8 +141,7 @@ def run_warnings(folder: RunFolder, summary: Summary) -> list[str]:
 
 
 def run_notes(folder: RunFolder, summary: Summary) -> list[str]:
-    """The warnings that are not about an estimate, each once: a resumed run repeats some."""
-    texts = [event.text for event in folder.events() if event.kind == "warning"]
+    texts = folder.notes()
     texts += [
         f"The reply of {node} was missing or refused {counted(times, 'time')}."
         for node, times in summary.dropped.items()

@@ -23,7 +23,7 @@ def write_site_page(
     [site], [answer] = results.nodes, site_answers(results, summary, by_class=True)
     events = folder.events()
     day = next((f", {event.time[:10]}" for event in reversed(events) if event.time), "")
-    notices = [event.text for event in events if event.kind == "warning"]
+    notices = folder.notes()
     sections = [
         Section(
             "Prevalence", [_changes(site, answer), shares_table(results, summary, by_class=True)]

@@ -157,6 +157,10 @@ class RunFolder:
     def events(self, skip: int = 0) -> list[Event]:
         return [Event.model_validate_json(line) for line in self._whole_lines(EVENTS)[skip:]]
 
+    def notes(self) -> list[str]:
+        """The warnings that are not about an estimate, each once: a resumed run repeats some."""
+        return list(dict.fromkeys(event.text for event in self.events() if event.kind == "warning"))
+
     def write_settings(self, settings: Settings) -> None:
         write_atomically(self.path / CONFIG, settings.to_toml())
 

@@ -74,8 +74,7 @@ def as_path(path: AnyPath | None) -> Path | None:
 
 def _result(folder: RunFolder) -> Result:
     """What a command prints on the way, such as a column left out, must reach a script too."""
-    notes = dict.fromkeys(event.text for event in folder.events() if event.kind == "warning")
-    for note in list(notes)[:MOST_WARNINGS_SHOWN]:
+    for note in folder.notes()[:MOST_WARNINGS_SHOWN]:
         warnings.warn(note, stacklevel=3)
     return load(folder.path)
 
