@@ -3,8 +3,10 @@
 import ast
 import doctest
 import importlib
+import re
 import sys
 import tomllib
+from collections import Counter
 from importlib import metadata
 from pathlib import Path
 
@@ -56,6 +58,22 @@ def test_the_internals_of_flower_and_ray_are_used_just_where_the_manual_says():
     assert ray == {"fedshift_sim/pools/cluster.py"}
     manual = (ROOT / "docs/development.md").read_text("utf-8")
     assert [file for file in flower | ray if f"`{file}`" not in manual] == []
+
+
+def test_only_the_edges_ask_whether_a_run_is_masked_or_noised():
+    edges = re.compile(r"privacy/|settings/|report/|cli|options")
+    asking = re.compile(r"epsilon|secure|settings\.(masked|noised|withholds)", re.IGNORECASE)
+    assert {f for f, text in SOURCE.items() if asking.search(text) and not edges.search(f)} == {
+        "fedshift/formats.py",  # a key of stored settings
+        "fedshift/runs/records.py",  # a key of summary.json
+        "fedshift_client/simulated.py",  # these two make the homes that a node is handed
+        "fedshift_client/site/home.py",
+    }
+
+
+def test_no_folder_has_more_than_fifteen_files():
+    sizes = Counter(Path(file).parent for file in SOURCE if not file.endswith("__init__.py"))
+    assert max(sizes.values()) <= 15, sizes.most_common(1)
 
 
 def test_no_test_tool_is_imported():

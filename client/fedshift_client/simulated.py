@@ -16,7 +16,6 @@ from fedshift.node.inspection import as_cautions, data_cautions, in_rows
 from fedshift.node.node import Answer, Home, Node, training_set
 from fedshift.protocol import Plan
 from fedshift.runs.store import Store, site_result_path, site_tallies_path
-from fedshift.settings import Settings
 from fedshift.shift.cautions import Caution
 from fedshift.support.arrays import Features, Floats, Ints
 from fedshift_client.privacy.outbox import Outbox, simulated_outbox
@@ -116,9 +115,9 @@ class _Joint:
 class SimulatedHome(Home):
     joint: _Joint = field(kw_only=True)
 
-    def telling(self, settings: Settings) -> Telling:
-        told = super().telling(settings)
-        if settings.thresholds == "site":
+    def telling(self, told: Telling) -> Telling:
+        told = super().telling(told)
+        if self.joint.plan.settings.thresholds == "site":
             return told
         common = self.joint.common_categories if self.site.train.pool.columns else None
         return replace(told, fewest_numbers=1, common=common)

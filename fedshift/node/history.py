@@ -1,32 +1,27 @@
 """What a node learns from its own labelled rows under the current model. It stays here."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from fedshift.aggregation.sums import prefixed
 from fedshift.data.checks.bins import cell_of
 from fedshift.data.inputs import encode
 from fedshift.data.sites import Rows
 from fedshift.node.node import Node
 from fedshift.protocol import Content, Request
-from fedshift.shift.calibration import derivatives, fit_across_nodes
 from fedshift.shift.cell import Cell
 from fedshift.shift.left_out import LeftOut
 from fedshift.shift.quantifier import Quantifier
 from fedshift.shift.rule import Rule
-from fedshift.shift.safeguards.backtest import LATEST_SHARE, Backtest, Windows
+from fedshift.shift.safeguards.backtest import Windows
 from fedshift.shift.safeguards.guarded import Guarded
 from fedshift.shift.safeguards.history import History
-from fedshift.shift.separation import separation_sums
 from fedshift.shift.weights import floored, shares
 from fedshift.support.arrays import Floats, Ints, Weights
 from fedshift.support.seeds import generator
 
 MOST_VALUES, FEWEST_ROWS = 1_000_000, 1000  # of the sample that a history is made from
 MOST_TRIED_ROWS = 20_000
-FEWEST_LEFT_OUT = 10
 
 
 def own_quantifier(node: Node, rule: Rule, request: Request, content: Content) -> Quantifier:
@@ -54,17 +49,8 @@ def held_out_logits(node: Node, request: Request, content: Content) -> Floats:
 
 def history(node: Node, rule: Rule, request: Request) -> Weights:
     """What `Rule.quantifier` takes from a site, for the model in `node.model`."""
-    rows = node.part(request.early).labelled
-    own = _history(node, rule, request, rows)
-    if not node.privacy.exact and "counts" in own and rows.times is not None:
-        # No sum of a backtest may leave, so the site tries its own latest rows.
-        earlier, latest = rows.latest(LATEST_SHARE)
-        then = rule.quantifier(_history(node, rule, request, earlier))
-        assert isinstance(then, Guarded)
-        if tried := windows(node, then, latest, request):
-            tested = Backtest.fitted(lambda backtest: backtest.tried(tried, then.network))
-            own |= prefixed("backtest", {name: np.array(value) for name, value in tested or ()})
-    return own
+    own = history_of(node, rule, request, node.part(request.early).labelled)
+    return own | node.privacy.own_backtest(node, rule, request) if "counts" in own else own
 
 
 def windows(node: Node, quantifier: Guarded, rows: Rows, request: Request) -> Windows | None:
@@ -74,9 +60,9 @@ def windows(node: Node, quantifier: Guarded, rows: Rows, request: Request) -> Wi
 
 
 def left_out(node: Node) -> Weights:
-    """What its rows of classes that the run lacks look like. A handful must show in no warning."""
+    """What its rows of classes that the run lacks look like."""
     others, known = node.left_out, node.site.train
-    if len(others) < (FEWEST_LEFT_OUT if node.privacy.exact else 1):
+    if len(others) < node.privacy.fewest_left_out:
         return {}
     usual = min(len(others) / (len(others) + len(known)), 0.99)
     parts = (sample(node, rows, _most_rows(node)) for rows in (known, others))
@@ -98,7 +84,7 @@ def sample(node: Node, rows: Rows, most: int) -> Rows:
     return rows.subset(np.sort(order[:most]))
 
 
-def _history(node: Node, rule: Rule, request: Request, rows: Rows) -> Weights:
+def history_of(node: Node, rule: Rule, request: Request, rows: Rows) -> Weights:
     bias = rule.calibrator.inverse_temperature * offset(node, request)
     if rule.pooled_mix is None or not len(rows):
         return {"bias": bias} if bias.any() else {}
@@ -106,17 +92,10 @@ def _history(node: Node, rule: Rule, request: Request, rows: Rows) -> Weights:
         ("labelled", request.round, request.early, len(rows)),
         lambda: _labelled(node, sample(node, rows, _most_rows(node))),
     )
-    calibrator, own = rule.calibrator.shifted(bias), Weights()
-    if not node.privacy.exact:
-        # The sites fit no temperature together, and a noised model hardly overfits its rows.
-        mix = shares(np.bincount(labels, minlength=node.classes))
-        ask = partial(derivatives, logits=cell.logits, labels=labels, node_prior=mix)
-        calibrator = fit_across_nodes(ask, np.exp(-np.array(calibrator.bias)), "temperature")
-        own["inverse_temperature"] = np.array([calibrator.inverse_temperature])
+    calibrator = node.privacy.own_calibrator(rule.calibrator.shifted(bias), cell.logits, labels)
     calibrated = replace(cell, logits=calibrator.log_probs(cell.logits))
     found = History.of(calibrated, labels, np.array(rule.pooled_mix), rule.pooled_histograms)
-    if not node.privacy.exact:
-        own |= separation_sums(calibrator.shifted(found.bias).probs(cell.logits), labels)
+    own = node.privacy.own_assessment(calibrator.shifted(found.bias), cell.logits, labels)
     # Survey weights are in the sample's counts. Without them, all rows can be counted.
     counts = (
         node.class_counts(rows) * cell.size / len(cell) if rows.weights is None else found.counts

@@ -19,12 +19,14 @@ from fedshift.data.sites import UNLABELLED, Rows, Site
 from fedshift.data.tables.encoding import Telling
 from fedshift.errors import DivergedError, InputError
 from fedshift.methods.method import Method, NodeRound, own_names
-from fedshift.protocol import Content, FinishRequest, Outcome, Plan
+from fedshift.protocol import Content, FinishRequest, Outcome, Plan, Request
 from fedshift.runs.defaults import method_of
 from fedshift.runs.records import EventKind
 from fedshift.runs.store import Kept, Store, state_path
 from fedshift.settings import CROSS_FIT, FOLDS, Resolved, Settings
+from fedshift.shift.calibration import Calibrator
 from fedshift.shift.cautions import Caution
+from fedshift.shift.rule import Rule
 from fedshift.shift.safeguards.backtest import LATEST_SHARE
 from fedshift.shift.weights import shares
 from fedshift.support.arrays import Features, Floats, Ints, Weights
@@ -76,9 +78,9 @@ class Home:
     def rows(self, schema: Schema) -> Site:
         return self.site
 
-    def telling(self, settings: Settings) -> Telling:
-        """Where no one sees a single site's sums, only their total needs enough rows."""
-        told, rows = Telling(fewest_numbers=1) if settings.masked else Telling(), self.site.train
+    def telling(self, told: Telling) -> Telling:
+        """What it tells on joining, where its `Privacy` would have it tell `told`."""
+        rows = self.site.train
         if rows.pool.columns and self.site.real:
             return replace(told, classes={rows.classes[label] for label in np.unique(rows.labels)})
         return told
@@ -115,16 +117,26 @@ class Home:
 class Privacy:
     """How a node's rows enter what it sends. As it stands here, exactly."""
 
-    # If not, no row is held out or left for a backtest, since one more row would move others
-    # across, and the site fits at home what sites otherwise fit together.
-    exact: ClassVar[bool] = True
+    telling: ClassVar[Telling] = Telling()
+    fewest_left_out: ClassVar[int] = 10  # a handful of rows must show in no warning
 
     def rows(self, site: Site, schema: Schema) -> Site:
         return site
 
+    def set_aside(self, wanted: float) -> float:
+        """The share of its rows that it holds out, or leaves for a backtest."""
+        return wanted
+
     def counts(self, node: "Node", early: bool) -> Ints:
         """Of its training rows, as the coordinator and the method may know them."""
         return node.class_counts(node.part(early).training)
+
+    def seen(self, node: "Node", turn: NodeRound) -> NodeRound:
+        """What a method may know of the node."""
+        return turn
+
+    def weight(self, method: Method, turn: NodeRound) -> float:
+        return method.weight(turn)
 
     def trained(
         self, node: "Node", turn: NodeRound, job: "Job", recipe: "Recipe", number: int
@@ -134,9 +146,26 @@ class Privacy:
 
         return train(node.model, job, recipe)
 
+    # The next three are for a node that must fit at home what nodes otherwise fit together.
+
+    def own_calibrator(self, shared: Calibrator, logits: Floats, labels: Ints) -> Calibrator:
+        return shared
+
+    def own_assessment(self, calibrator: Calibrator, logits: Floats, labels: Ints) -> Weights:
+        return {}
+
+    def own_backtest(self, node: "Node", rule: Rule, request: Request) -> Weights:
+        return {}
+
     def spent(self) -> dict[str, Any]:
         """For a `Summary`."""
         return {}
+
+
+class Masked(Privacy):
+    """No one sees a single site's sums, so only their total needs enough rows."""
+
+    telling = Telling(fewest_numbers=1)
 
 
 @dataclass(eq=False)
@@ -202,9 +231,9 @@ class Node:
 
     def part(self, early: bool = False) -> Part:
         """All labelled rows or, if `early`, all but the latest, where the site can spare them."""
-        rows, whole = self.site.train, self._whole
-        if early and rows.times is not None and len(rows) and self.privacy.exact:
-            earlier, latest = rows.latest(LATEST_SHARE)
+        rows, whole, spared = self.site.train, self._whole, self.privacy.set_aside(LATEST_SHARE)
+        if early and rows.times is not None and len(rows) and spared:
+            earlier, latest = rows.latest(spared)
             training, held_out = (
                 share.subset(np.flatnonzero(np.isin(share.picked, earlier.picked)))
                 for share in (whole.training, whole.held_out)
@@ -300,7 +329,7 @@ class Node:
         rows, settings = self.site.train, self.settings
         if settings.model == CROSS_FIT:
             return Part(rows, rows, rows, rows.nothing())
-        share = settings.holdout if self.privacy.exact else 0
+        share = self.privacy.set_aside(settings.holdout)
         return Part(rows, *rows.split(share, settings.seed, self.name), rows.nothing())
 
 

@@ -87,19 +87,13 @@ class Round:
     def _prepared(self, node: "Node", state: Weights) -> tuple[NodeRound, Job]:
         told, data = self.instruction, node.training_set(self.instruction.early)
         steps = self.recipe.steps_on(len(data.labels))
-        counts = data.counts if node.privacy.exact else node.privacy.counts(node, told.early)
         own = {name: state[name] for name in self.private if name in state}
         start = self.model.overlay(self.shared, own) if own else self.shared
         job = Job(data, derive_seed(self.settings.seed, node.name, told.round), start)
         rows = OwnRows(self.model, job, self.recipe, not self.settings.one_gradient)
-        seen = (
-            self.start,
-            self.received,
-            state,
-            self.model.layout,
-            rows if node.privacy.exact else None,
-        )
-        return NodeRound(counts, self.census, told.lr, steps, *seen), job
+        seen = self.start, self.received, state, self.model.layout, rows
+        hooks = NodeRound(data.counts, self.census, told.lr, steps, *seen)
+        return node.privacy.seen(node, hooks), job
 
     def begin(self, node: "Node", kept: "Kept") -> Turn:
         state = node.read_state(kept) if self.keeps_state else {}
@@ -113,9 +107,7 @@ class Round:
             given = self.method.correction(hooks) or {}
             whole = {name: given.get(name, 0 * array) for name, array in self.start.items()}
             job = replace(job, correction=self.model.pack(whole))
-        if not node.privacy.exact and overrides(self.method, "class_weights"):
-            weight = float(hooks.counts.sum())  # a logit adjustment draws no row more than another
-        elif not 0 < (weight := float(self.method.weight(hooks))) < math.inf:
+        if not 0 < (weight := float(node.privacy.weight(self.method, hooks))) < math.inf:
             raise InputError(f"The method gave a site the weight {weight}. It must be positive.")
         return Turn(node, hooks, job, weight)
 

@@ -15,8 +15,9 @@ import numpy as np
 from fedshift.data.classes import is_mark
 from fedshift.data.schema.agreed import Schema
 from fedshift.data.sites import Site
-from fedshift.methods.method import NodeRound
-from fedshift.node.node import Node, Privacy
+from fedshift.methods.method import Method, NodeRound, overrides
+from fedshift.node.node import Node
+from fedshift.privacy.at_home import FitsAtHome
 from fedshift.privacy.dp.budget import Purpose, Release
 from fedshift.privacy.dp.fitting import fitted
 from fedshift.privacy.dp.ledger import Answer, SeededAccount, SiteAccount
@@ -38,13 +39,12 @@ SCORE_WEIGHTS = np.sqrt([0.8, 0.8, 0.8, 0.2])
 
 
 @dataclass(frozen=True)
-class Noise(Privacy):
+class Noise(FitsAtHome):
     """`guarded` is for a real site, where not even a failure may depend on a row."""
 
     account: SeededAccount | SiteAccount
     sharing: Callable[[Purpose], int]  # how many queries split a purpose's share
     guarded: bool
-    exact = False
 
     def once(self, purpose: Purpose, answer: Answer, name: str | None = None) -> Any:
         return self.account.once(purpose, answer, name or purpose, self.sharing(purpose))
@@ -72,6 +72,14 @@ class Noise(Privacy):
         counts: Ints = np.rint(positive * total / positive.sum()).astype(np.int64)
         counts[noised.argmax()] = max(counts.max(), 1)
         return counts
+
+    def seen(self, node: Node, turn: NodeRound) -> NodeRound:
+        return replace(turn, counts=self.counts(node, early=False), _rows=None)
+
+    def weight(self, method: Method, turn: NodeRound) -> float:
+        """Class weights become a logit adjustment, which draws no row more than another."""
+        adjusts = overrides(method, "class_weights")
+        return float(turn.counts.sum()) if adjusts else method.weight(turn)
 
     def trained(
         self, node: Node, turn: NodeRound, job: "Job", recipe: "Recipe", number: int

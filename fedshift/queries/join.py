@@ -28,7 +28,7 @@ class Join(Query[Body]):
 
     def answer(self, node: Node, request: Body, content: Content) -> Reply:
         site = Site(node.name, node.part().training, node.site.test)
-        late, telling = node.plan.data_schema is not None, node.home.telling(node.settings)
+        late, telling = node.plan.data_schema is not None, node.home.telling(node.privacy.telling)
         told, sums = describe(site, late, telling)
         return Reply(sums, _introduction(node, told))
 

@@ -12,7 +12,7 @@ from fedshift.aggregation.sums import Shapes, add
 from fedshift.data.schema.agreed import Schema
 from fedshift.data.schema.agreement import agree, check_fits, notes
 from fedshift.data.schema.description import Disclosure, by_name
-from fedshift.data.schema.misfits import misfits, without_rare_columns
+from fedshift.data.schema.misfits import misfits
 from fedshift.errors import InputError, RunError
 from fedshift.privacy.dp.public_schema import PublicSchema
 from fedshift.privacy.dp.rough_schema import check_form
@@ -23,12 +23,10 @@ from fedshift.settings import Settings
 from fedshift.support.arrays import Sums, Weights
 from fedshift.support.files import printable
 from fedshift.support.spelling import listed
-from fedshift_server.federation import LONGEST_REASON, POLL_SECONDS, Federation, Member
+from fedshift_server.federation import LONGEST_REASON, MOST_TRIES, POLL_SECONDS, Federation, Member
 from fedshift_server.privacy.policy import Privacy
 from fedshift_server.privacy.survey import Introduced
 from fedshift_server.roster import Roster
-
-MOST_TRIES = 3
 
 
 @dataclass
@@ -43,9 +41,9 @@ class Admission:
 
     def open(self, settings: Settings) -> Schema:
         """Wait for the nodes, and agree on the schema unless a resumed run has it."""
-        resumed, real = self.schema is not None, self.roster.independent
+        resumed, caveats = self.schema is not None, self.roster.noise_caveats
         self.public = PublicSchema.read(None if resumed else settings.public_schema)
-        self.survey = self.privacy.survey(self.federation, self.public, resumed, real)
+        self.survey = self.privacy.survey(self.federation, self.public, resumed, caveats)
         deadline = time.monotonic() + settings.round_timeout
         introduced: Introduced = {}
         total: Sums = {}
@@ -57,7 +55,7 @@ class Admission:
                 newcomers, sums = self._introductions({member.node_id for member in introduced})
                 introduced |= newcomers
                 add(total, sums)
-                if real or late or len(introduced) == self.roster.size:
+                if late or self.roster.begins_with(len(introduced)):
                     break
             time.sleep(POLL_SECONDS)
         self._check_quorum(len(introduced))
@@ -65,14 +63,13 @@ class Admission:
             self.schema, introduced = self._agree(introduced, total, names.keys())
         self._seat(introduced)
         told = {member.name for member in introduced} | {*self._refusals}
-        for name in sorted({*names.values()} - told) if real else ():
+        for name in sorted(self.roster.expected() - told):
             self.federation.warn(f"{name} has not joined. It can still join while the run goes on.")
         return self.schema
 
     def admit_latecomers(self) -> None:
-        if self.roster.independent:
-            seated = {member.node_id for member in self.federation.members.values()}
-            self._seat(self._introductions(seated)[0])
+        seated = {member.node_id for member in self.federation.members.values()}
+        self._seat(self._introductions(seated)[0])
 
     def _check_quorum(self, joined: int) -> None:
         if joined and joined >= self.federation.quorum * (self.roster.size or 0) - 1e-9:
@@ -90,7 +87,7 @@ class Admission:
         """With those that fit it. Misfits go first: a second masked sum would expose theirs."""
         self.privacy.check_sites(sum(map(self._labelled, introduced.values())))
         find = self.survey.misfits if self.survey else misfits
-        faults = find(_named(introduced)) if self.roster.independent else {}
+        faults = self.roster.misfits(_named(introduced), find)
         self._refuse(
             {member: faults[member.name] for member in introduced if member.name in faults}
         )
@@ -109,7 +106,7 @@ class Admission:
         return self._schema(_named(fit), total), fit
 
     def _schema(self, told: Mapping[str, Disclosure], total: Sums) -> Schema:
-        disclosures, rare = without_rare_columns(told) if self.roster.independent else (told, [])
+        disclosures, rare = self.roster.without_rare_columns(told)
         if (unnamed := total.get("class/", 0)) >= FEWEST_ROWS and not self.public.classes:
             self.federation.warn(
                 f"At least {unnamed:,.0f} training rows are of classes that their site has too few "
@@ -171,7 +168,7 @@ class Admission:
         return {member: told[member] for member in senders if member not in faults}, total
 
     def _fault(self, member: Member, told: Disclosure) -> InputError | None:
-        """What keeps a site out once the schema stands. A simulated one stops the run."""
+        """What keeps a site out once the schema stands."""
         if self.schema is None:
             return None
         try:
@@ -183,7 +180,7 @@ class Admission:
                     "files back."
                 )
         except InputError as error:
-            if not self.roster.independent:
+            if self.federation.strict:
                 raise
             return error
         return None

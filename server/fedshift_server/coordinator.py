@@ -23,10 +23,9 @@ from fedshift.runs.store import FolderStore
 from fedshift.settings import Settings
 from fedshift.shift.cautions import lines
 from fedshift.tracking import tracked
-from fedshift_server.admission import MOST_TRIES, Admission
-from fedshift_server.counting import Counting
+from fedshift_server.admission import Admission
 from fedshift_server.estimation import Estimation
-from fedshift_server.federation import GivenUp, Member
+from fedshift_server.federation import MOST_TRIES, GivenUp, Member
 from fedshift_server.preparing import checks
 from fedshift_server.preparing.encoding import encoding, with_encoder, with_same_encoder
 from fedshift_server.privacy.policy import Privacy
@@ -112,7 +111,7 @@ class Coordinator:
 
         federation, progress, saved = self.federation, self.progress, self.saved
         schema = progress.data_schema
-        counting = Counting(federation, progress.censuses if self.privacy.masked else None)
+        counting = self.privacy.counting(federation, progress)
         census = counting.census(early=False)
         sizes = len(federation.ranked()), int(census.counts.sum()), len(schema.classes)
         self.settings = settings = resolve(self.asked, schema.shape, *sizes)
@@ -173,8 +172,7 @@ class Coordinator:
         if settings.eval_every and (number == rounds or number % settings.eval_every == 0):
             record.accuracy, record.worst_node_accuracy = self.estimation.inquiry().accuracies()
         self.folder.append(METRICS, record)
-        once = self.roster.independent and not self.privacy.repeatable  # so no resume may go back
-        pause = 0 if once else settings.checkpoint_seconds
+        pause = self.roster.between_checkpoints(settings, self.privacy)
         if number == rounds or time.monotonic() - self._last_saved >= pause:
             self._checkpoint()
             self._last_saved = time.monotonic()
@@ -231,8 +229,7 @@ class Coordinator:
             self.federation.query(queries.TRAIN, told, list(kept), records, kept),
             lambda member, content: rounds.checked(Update.read(content), member),
         )
-        if self.privacy.masked:
-            rounds.check_total(total, len(senders))
+        rounds.check_total(total, len(senders))
         rounds.advance(number, total, senders, len(members))
         loss, seconds = float(total["loss"]) / len(senders), time.perf_counter() - begun
         return RoundRecord(round=number, loss=loss, nodes=len(senders), seconds=seconds)
@@ -250,16 +247,16 @@ class Coordinator:
         self._stage("Evaluating" if settings.adapt == "none" else "Adapting and evaluating")
         total = self.inquiry.put(queries.FINISH, request, self.federation.ranked())
         total = self.privacy.results(total, self.roster.folder(self.folder.path))
-        results = Results(total, self.progress, self.inquiry.census.counts)
+        results = Results(total, self.progress, self.inquiry.census.counts, self.roster)
         card = request.card(settings, schema, self.rounds.own)
         general = card.cautions() if settings.adapt != "none" or schema.may_lack_classes else ()
-        cautions = [*general, *results.cautions(share_files=not self.roster.independent)]
+        cautions = [*general, *results.cautions()]
         for line in lines(cautions):
             self._tell(Event(kind="caution", text=line))
         self._update_progress()
         card.write(self.start.frozen | self.rounds.model, FolderStore(self.folder.path))
         self.folder.write_nodes(results.nodes())
-        self.folder.write_scores(results.scores(request.tallied, self.roster.independent))
+        self.folder.write_scores(results.scores(request.tallied))
         figures = results.figures(self.folder.rounds()) | self.privacy.spent()
         self.summary = Summary(
             method=settings.method, seed=settings.seed, warnings=cautions, **figures

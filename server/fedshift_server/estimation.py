@@ -15,9 +15,8 @@ from fedshift.protocol import FinishRequest
 from fedshift.runs.checkpoint import Progress
 from fedshift.runs.defaults import uses_shared_predictor
 from fedshift.settings import Resolved
-from fedshift_server.admission import MOST_TRIES
 from fedshift_server.counting import Counting
-from fedshift_server.federation import Federation, Member
+from fedshift_server.federation import MOST_TRIES, Federation, Member
 from fedshift_server.inquiry import Inquiry
 from fedshift_server.rounds import Rounds
 
@@ -90,12 +89,9 @@ class Estimation:
         self.labels, self.early = self.counting.census(early), early
 
     def _collect_ratios(self) -> bool:
-        """A latecomer adds its ratio. A revoked site's cannot be taken out, so all send anew.
-
-        Masked, they are summed once, since a second sum would show what changed.
-        """
+        """A latecomer adds its ratio. A revoked site's cannot be taken out, so all send anew."""
         progress, members = self.progress, self.federation.ranked()
-        if self.counting.kept is not None and progress.test_priors:
+        if not self.counting.takes_ratios(progress):
             return False
         void = not progress.test_priors.keys() <= {member.name for member in members}
         own_predictors = not self._shared and self.settings.estimator != "oracle"

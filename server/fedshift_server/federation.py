@@ -26,6 +26,7 @@ Read = TypeVar("Read")
 POLL_SECONDS = 0.2
 POLLS_PER_ROLL_CALL = 10
 LONGEST_REASON = 600
+MOST_TRIES = 3
 LATE, OFFLINE = "no reply in time", "it is offline"
 FLOWERS_REASONS = {
     ErrorCode.MESSAGE_UNAVAILABLE: LATE,

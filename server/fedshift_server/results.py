@@ -12,11 +12,12 @@ from fedshift.protocol import Outcome
 from fedshift.runs import totals
 from fedshift.runs.checkpoint import Progress
 from fedshift.runs.records import NodeResults, RoundRecord, Scores
-from fedshift.shift.cautions import Caution, gathered
+from fedshift.shift.cautions import Caution
 from fedshift.shift.likelihood import total_variation
 from fedshift.shift.weights import shares
 from fedshift.support.arrays import Floats
 from fedshift_server.federation import Total
+from fedshift_server.roster import Roster
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Results:
     total: Total
     progress: Progress
     counts: Floats  # the census of labels
+    roster: Roster
 
     def __post_init__(self) -> None:
         self.told: dict[str, Outcome] = {m.name: own for m, own in self.total.own.items()}
@@ -35,8 +37,8 @@ class Results:
             for name, own in self.told.items()
         ]
 
-    def cautions(self, share_files: bool) -> list[Caution]:
-        found = gathered({name: own.cautions for name, own in self.told.items()}, share_files)
+    def cautions(self) -> list[Caution]:
+        found = self.roster.gathered({name: own.cautions for name, own in self.told.items()})
         return found if self.told else list(totals.counted_cautions(self.summed))
 
     def nodes(self) -> NodeResults:
@@ -50,11 +52,12 @@ class Results:
             total=total if self.told and total.prevalence else None,
         )
 
-    def scores(self, tallied: list[int], real: bool) -> Scores:
+    def scores(self, tallied: list[int]) -> Scores:
         alone = {name: own.alone for name, own in self.told.items() if own.alone}
         if all_alone := totals.all_alone(self.summed):
             alone[totals.ALL_SITES] = all_alone
-        real |= any(own.real for own in self.told.values()) or bool(self.summed.get("real", [0])[0])
+        real = any(own.real for own in self.told.values()) or bool(self.summed.get("real", [0])[0])
+        real |= self.roster.real_sites
         tallies = {name: sums.tolist() for name, sums in self.total.sums.items() if "/" not in name}
         return Scores(real_sites=real, classes=tallied, alone=alone, **tallies)
 

@@ -75,7 +75,7 @@ class Rounds:
         return update.sums()
 
     def check_total(self, total: Sums, nodes: int) -> None:
-        """Where no reply can be seen, their mean must pass for one."""
+        """The mean must pass for a reply, since masks may have hidden each of them."""
         if not total.get("weight", 0) > 0:
             raise RunError("The sites' weights do not add up to a positive number.")
         weight, loss = float(total["weight"]), float(total["loss"]) / nodes

@@ -10,6 +10,7 @@ from fedshift import protocol, queries
 from fedshift.data.sites import Site
 from fedshift.errors import explained
 from fedshift.node.node import Node
+from fedshift.privacy.noise import Noise
 from fedshift.runs.store import CarriedStore
 from fedshift.support.plugins import Objects, handing
 from fedshift_client.app import build_app
@@ -76,7 +77,7 @@ class Worker:
             if kind == queries.RATIO.kind:
                 if plan.settings.predictor == "local" and plan.settings.estimator != "oracle":
                     pace = self.batcher.with_predictors(nodes)
-            elif nodes[0].privacy.exact:
+            elif not isinstance(nodes[0].privacy, Noise):  # whose steps are not batched
                 if not self._outbox(call.node_ids[0], first).masker:
                     return [self.batcher.merged(configs, shared).content()]
                 pace = self.batcher.with_updates(configs, shared)

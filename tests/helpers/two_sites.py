@@ -32,7 +32,7 @@ class Federation:
         values = Settings(dataset=str(path), **{"label": "y", "id": "id"} | given)
         self.sites = load_sites(values)
         told = {
-            node.name: describe(node.site, telling=node.home.telling(node.settings))
+            node.name: describe(node.site, telling=node.home.telling(node.privacy.telling))
             for node in self.nodes(values)
         }
         joined = {n: t[0] for n, t in told.items()}, summed(by_name(*t) for t in told.values())

@@ -12,7 +12,7 @@ from flwr.app import RecordDict
 from fedshift import protocol, queries
 from fedshift.data.deal.splits import Cut
 from fedshift.errors import InputError, Refusal, RunError
-from fedshift.node.node import Home, Node, Privacy
+from fedshift.node.node import Home, Masked, Node, Privacy
 from fedshift.privacy.dp.budget import Budget
 from fedshift.privacy.dp.ledger import SeededAccount, SiteAccount
 from fedshift.privacy.noise import Noise
@@ -22,6 +22,7 @@ from fedshift.queries.join import named
 from fedshift.queries.query import Query, Reply
 from fedshift.runs.defaults import check_plugins
 from fedshift.runs.store import FolderStore
+from fedshift.settings import Settings
 from fedshift_client.privacy.keyring import site_masker
 from fedshift_client.privacy.masker import Masker, simulated_masker
 from fedshift_client.privacy.terms import Terms
@@ -56,7 +57,7 @@ class Outbox:
         if not (reply.sums or reply.own or steps.is_step(config)):
             return RecordDict()
         try:  # since no one else can
-            query.checked(reply.sums, shapes, self.node.privacy.exact)
+            query.checked(reply.sums, shapes, exact=not isinstance(self.node.privacy, Noise))
         except ValueError as error:
             raise RunError(str(error)) from None
         return self.masker.mask(query, asked, reply)
@@ -78,8 +79,12 @@ class Outbox:
         return Reply(reply.sums | query.totals(request, reply.own), own)
 
 
+def exact_privacy(settings: Settings) -> Privacy:
+    return Masked() if settings.masked else Privacy()
+
+
 def simulated_outbox(home: Home, plan: Plan) -> Outbox:
-    settings, name, privacy = plan.settings, home.site.name, Privacy()
+    settings, name, privacy = plan.settings, home.site.name, exact_privacy(plan.settings)
     if settings.epsilon is not None:
         account = SeededAccount(Budget(settings.epsilon, settings.delta), settings.seed, name)
         privacy = Noise(account, queries.sharing, guarded=False)
@@ -89,7 +94,7 @@ def simulated_outbox(home: Home, plan: Plan) -> Outbox:
 
 def site_outbox(home: Home, plan: Plan, config: Mapping[str, Any]) -> Outbox:
     """The plan has met the site's terms."""
-    settings, terms, privacy = plan.settings, Terms.of(config), Privacy()
+    settings, terms, privacy = plan.settings, Terms.of(config), exact_privacy(plan.settings)
     if settings.epsilon is not None:
         _check_noise_holds(home, plan)
         budget, folder = Budget(settings.epsilon, settings.delta), Path(config["folder"])

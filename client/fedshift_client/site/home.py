@@ -48,9 +48,9 @@ class SiteHome(Home):
         held_back = np.flatnonzero(unknown & ~self._nameable())
         return replace(self.site, train=rows.parted(np.isin(rows.labels, held_back))[0])
 
-    def telling(self, settings: Settings) -> Telling:
+    def telling(self, told: Telling) -> Telling:
         names = {self.site.train.classes[at] for at in np.flatnonzero(self._nameable())}
-        return replace(super().telling(settings), classes=names, hides_others=True)
+        return replace(told, classes=names, hides_others=True)
 
     def cautions(self, node: Node) -> list[Caution]:
         return data_cautions(node, in_full=False)

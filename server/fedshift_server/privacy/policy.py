@@ -1,6 +1,6 @@
 """All that masks and noise change for the coordinator."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +16,11 @@ from fedshift.privacy.dp.budget import Budget
 from fedshift.privacy.dp.public_schema import PublicSchema
 from fedshift.privacy.secure.group import FEWEST_SITES
 from fedshift.protocol import Outcome
-from fedshift.runs.checkpoint import read_arrays
+from fedshift.runs.checkpoint import Progress, read_arrays
 from fedshift.runs.defaults import check_plugins
 from fedshift.runs.store import site_result_path, site_tallies_path
 from fedshift.settings import Settings
+from fedshift_server.counting import Counting, CountingOnce
 from fedshift_server.federation import Federation, Total
 from fedshift_server.privacy.secure import TWO_SITES, SecureFederation
 from fedshift_server.privacy.survey import Survey
@@ -37,7 +38,6 @@ NO_FIGURES = (
 class Privacy:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        # Then counts and ratios are summed once, since a second sum would show what changed.
         self.masked = settings.masked
         self.budget = None if settings.epsilon is None else Budget(settings.epsilon, settings.delta)
         # Sites refuse a masked round again with other sites, and a noised one spends again.
@@ -49,8 +49,13 @@ class Privacy:
         kind = SecureFederation if self.masked else Federation
         return kind(grid, timeout, quorum, warn, exact=not self.budget)
 
+    def counting(self, federation: Federation, progress: Progress) -> Counting:
+        if self.masked:
+            return CountingOnce(federation, kept=progress.censuses)
+        return Counting(federation)
+
     def survey(
-        self, federation: Federation, public: PublicSchema, resumed: bool, protects: bool
+        self, federation: Federation, public: PublicSchema, resumed: bool, caveats: Sequence[str]
     ) -> Survey | None:
         """What agrees on the schema in place of exact sums. Nothing has been spent yet."""
         if self.masked and self.settings.nodes_per_round < FEWEST_SITES:
@@ -59,7 +64,7 @@ class Privacy:
             return None
         check_plugins(self.settings)
         encoded = bool(not resumed and self.settings.encoder and pinned(self.settings.encoder))
-        return Survey(federation, self.settings, self.budget, public, encoded, protects)
+        return Survey(federation, self.settings, self.budget, public, encoded, caveats)
 
     def check_sites(self, sites: int) -> None:
         if self.masked and 0 < sites < FEWEST_SITES:

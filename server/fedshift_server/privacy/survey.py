@@ -33,7 +33,7 @@ class Survey:
     budget: Budget
     public: PublicSchema
     encoded: bool  # whether the run has an encoder
-    protects: bool  # a simulation does not
+    caveats: Sequence[str]  # the roster's, of what noise does not protect
 
     def __post_init__(self) -> None:
         if text := self.settings.text:  # so that no noise can drop the column
@@ -76,11 +76,8 @@ class Survey:
                 f"Left out the columns {listed(left_out)}: no range or category of theirs stands "
                 "out from the noise. To use them, describe them in --public-schema."
             )
-        if not self.protects:
-            warn(
-                "A simulation draws its noise from --seed, and reports each site's exact results. "
-                "It shows what privacy costs, but its run folder is not private."
-            )
+        for caveat in self.caveats:
+            warn(caveat)
         return schema.model_copy(update={"may_lack_classes": not known})
 
     def _measured(

@@ -55,7 +55,7 @@ def test_every_query_keeps_the_contract(answered, query):
     assert not query.sends_noised or query.purpose  # nothing leaves without spending
     assert query.kind in answered or query in FOR_REAL_SITES
     for node, request, reply in answered.get(query.kind, ()):
-        exact = node.privacy.exact
+        exact = not node.settings.noised
         assert (query.sends if exact else query.sends_noised) is not None
         assert query.request_of(protocol.content_of({}, request)) == request
         assert reply.own is None or query is queries.JOIN or isinstance(reply.own, query.Own)

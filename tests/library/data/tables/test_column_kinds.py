@@ -16,6 +16,7 @@ from fedshift.node.node import Home, Node
 from fedshift.protocol import Plan
 from fedshift.runs.store import CarriedStore
 from fedshift.settings import Settings
+from fedshift_client.privacy.outbox import exact_privacy
 from two_sites import Federation, as_csv, base, cells, coded
 
 
@@ -82,7 +83,8 @@ def test_a_tiny_site_of_arrays_tells_no_range_under_secure(shape):
     plans = (Plan(settings=Settings(secure=on, holdout=0), run="run") for on in (False, True))
     nodes = (Node(Home(Site("a", rows, rows), CarriedStore()), plan) for plan in plans)
     plain, secure = (
-        describe(node.site, telling=node.home.telling(node.settings)) for node in nodes
+        describe(node.site, telling=node.home.telling(exact_privacy(node.settings).telling))
+        for node in nodes
     )
     assert plain[0].value_range[1] >= 512 and "values" not in plain[1]
     assert secure[0].value_range == (0, 0)
