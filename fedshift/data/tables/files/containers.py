@@ -72,6 +72,12 @@ def table_of(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
     return pa.Table.from_batches(spill.releasing(stored), schema)
 
 
+def any_holds(arrays: Iterable[pa.StringArray], signs: bytes) -> bool:
+    """The quick way: a search of the text's bytes, which may include rows that were sliced off."""
+    contents = (bytes(array.buffers()[2] or b"") for array in arrays)
+    return any(sign in content for content in contents for sign in signs)
+
+
 def sheet_as_csv(path: Path, wanted: Collection[str]) -> bytes:
     """Of several sheets, the one whose first rows have the most of the names in `wanted`."""
     sheets = {name: rows for name, rows in _sheets(path).items() if any(map(any, rows))}

@@ -3,10 +3,11 @@
 import codecs
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 
 import charset_normalizer
@@ -71,7 +72,8 @@ def find_dialect(
     path: Path, text: Bytes, reading: Reading, wanted: Sequence[str], label: str | None
 ) -> Dialect:
     """The header is expected to have the names in `wanted`."""
-    start = _stream(text).read(SAMPLE_CHARACTERS).lstrip("\ufeff")
+    stream = io.TextIOWrapper(pa.BufferReader(text), "utf_8", newline="")
+    start = stream.read(SAMPLE_CHARACTERS).lstrip("\ufeff")
     samples = {separator: _sample(start, separator) for separator in SEPARATORS}
     separator = max(SEPARATORS, key=lambda s: _regularity(samples[s]))
     sample = samples[separator]
@@ -147,9 +149,9 @@ def read_cells(path: Path, text: Bytes, dialect: Dialect) -> tuple[list[pa.Chunk
         raise InputError(f"Cannot read {path}: {cause}.") from None
     kept = np.concatenate(filled)
     lines = np.delete(np.arange(len(kept) + len(skipped) + 1), [0, *skipped])[kept]
-    last_cell = table.columns[-1][-1].as_py() if len(table) else ""
-    if last_cell.endswith("\n") and dialect.separator in last_cell:
-        raise InputError(f"{path}, row {lines[-1]}: a quotation mark is never closed. Close it.")
+    columns = (column for batch in spill.releasing(table.to_batches()) for column in batch.columns)
+    if containers.any_holds(columns, b"\r\n"):
+        _check_quotes(path, text, dialect.separator)
     first = int(np.searchsorted(lines, dialect.header_line, side="right"))
     return table.slice(first).columns, lines[first:]
 
@@ -163,22 +165,23 @@ def _filled_rows(batch: pa.RecordBatch) -> NDArray[np.bool]:
     return filled
 
 
-def check_quotes(path: Path, text: Bytes, dialect: Dialect) -> None:
-    """A text that begins with a lone quotation mark would take in the rows up to the next one."""
-    reader = csv.reader(_stream(text), delimiter=dialect.separator, strict=True)
-    for row in count(1):
-        first_line = reader.line_num + 1
-        try:
-            if next(reader, None) is None:
-                return
-        except csv.Error as error:
-            if "field limit" in str(error):  # of this reader, which has now lost its place
-                return
-            if reader.line_num > first_line:
-                raise InputError(
-                    f"{path}, row {row}: a quotation mark is not closed in its own cell. "
-                    "Close it, or save the table as Parquet."
-                ) from None
+def _check_quotes(path: Path, text: Bytes, separator: str) -> None:
+    """A cell that begins with a lone quotation mark would take in the rows up to the next one.
+
+    The csv module would give up on a cell of over 128 KB, as those rows may well make.
+    """
+    inner = rf"[^{separator}\r\n]"  # any byte but a cell's border
+    opening = rf'"(?:(?<!{inner}")|(?<=\xef\xbb\xbf"))'  # after a border, or a byte-order mark
+    quoted = rf'{opening}[^"]*(?:""[^"]*)*(?:(?P<closed>"(?!{inner}))|"?)'
+    row = 1
+    for found in re.finditer(rf"{quoted}|\r\n?|\n".encode(), text):
+        if found[0].isspace():
+            row += 1
+        elif not found["closed"] and len(found[0].rstrip().splitlines()) > 1:
+            raise InputError(
+                f"{path}, row {row}: a quotation mark is not closed in its own cell. "
+                "Close it, or save the table as Parquet."
+            )
 
 
 def _lists_texts(sample: Sample, column: str, wanted: Sequence[str]) -> bool:
@@ -217,10 +220,6 @@ def _not_text(path: Path, encoding: str | None) -> InputError:
         f"{path} is not text in {encoding or 'a known encoding'}, or has NUL bytes. Name its "
         "encoding with --encoding, or save it as CSV in UTF-8."
     )
-
-
-def _stream(text: Bytes) -> io.TextIOWrapper:
-    return io.TextIOWrapper(pa.BufferReader(text), "utf_8", newline="")
 
 
 def _sample(start: str, separator: str) -> Sample:

@@ -16,13 +16,7 @@ from fedshift.data.limits import MOST_BYTES
 from fedshift.data.memory import InMemory, Source
 from fedshift.data.options import AS_GUESSED, Reading
 from fedshift.data.tables.files.containers import ENGINES, sheet_as_csv
-from fedshift.data.tables.files.delimited import (
-    check_quotes,
-    check_width,
-    find_dialect,
-    in_utf8,
-    read_cells,
-)
+from fedshift.data.tables.files.delimited import check_width, find_dialect, in_utf8, read_cells
 from fedshift.data.tables.files.headers import NO_HEADER
 from fedshift.data.tables.files.numbers import (
     as_floats,
@@ -197,8 +191,6 @@ def _delimited_table(
     dialect = find_dialect(path, text, reading, wanted, label)
     columns, lines = read_cells(path, text, dialect)
     cells = _named(path, dialect.header, columns)
-    if reading.text:
-        check_quotes(path, text, dialect)
     _refuse_a_total(path, columns, lines)
     unnamed = [
         position + 1

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedshift.data.tables.files.containers import any_holds
 from fedshift.data.tables.files.numbers import column_mark, read_both_ways
 from fedshift.data.tables.files.reading import RawTable
 
@@ -29,7 +30,8 @@ def with_one_reading(first: RawTable, second: RawTable) -> tuple[RawTable, RawTa
         pairs = (first, name), (second, other)
         if not all(pa.types.is_string(raw.cells[column].type) for raw, column in pairs):
             continue
-        if all(raw.decimal_mark == "." and not _has_a_comma(raw.cells[c]) for raw, c in pairs):
+        chunks = first.cells[name].chunks + second.cells[other].chunks
+        if first.decimal_mark == second.decimal_mark == "." and not any_holds(chunks, b","):
             continue
         uses = [_use(*pair) for pair in pairs]
         for own, sibling, (_, column), found in zip(uses, uses[::-1], pairs, marks, strict=True):
@@ -56,11 +58,6 @@ def _use(raw: RawTable, column: str) -> _Use:
     if mark := column_mark(point, comma):
         return _Use(mark, False, signs, set())
     return _Use(raw.decimal_mark, raw.mark_is_assumed, signs, open_signs)
-
-
-def _has_a_comma(cells: pa.ChunkedArray) -> bool:
-    """The quick way: a search of the text's bytes, which may include rows above the header."""
-    return any(b"," in bytes(chunk.buffers()[2] or b"") for chunk in cells.chunks)
 
 
 def _has(cells: pa.Array, sign: str) -> bool:

@@ -113,7 +113,7 @@ def test_numbers(tmp_path, content, expected):
         ("x,y\n1,2\ninf,2\n", "row 3: 'inf'"),
         ("x;y\n950;1\n1.234;2\n", "row 3: '1.234' .* decimal mark or a thousands separator"),
         ("x,y\n1,2\n1,2,3\n1,2\n", "row 3 has 3 cells, and the header in row 1 has 2"),
-        ('x,y\n1,"2\n3,4\n', "row 2: a quotation mark is never closed"),
+        ('x,y\n1,"2\n3,4\n', "row 2: a quotation mark is not closed"),
         ("x,X \n1,2\n", "two columns called 'X'"),
         (b"PK\3\4\0\0\0", "not text"),
         (",".join(f"c{n}" for n in range(5001)), "limit of 5,000 columns"),

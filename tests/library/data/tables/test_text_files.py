@@ -31,7 +31,14 @@ def test_quoted_texts_keep_their_lines_at_any_length(tmp_path):
     assert texts(tmp_path, content) == ['one\n"two", three', 'he is 5" tall', long]
 
 
-def test_a_lone_quotation_mark_swallows_no_rows(tmp_path):
-    content = 'note\ty\nok\tb\n"Stay in, she said\ta\nfine\tb\nhe said "go"\ta\nok\tb\n'
+@pytest.mark.parametrize("text", ["note", None])
+@pytest.mark.parametrize("between", [1, 30_000])
+@pytest.mark.parametrize(
+    ("separator", "end"), [("\t", "\n"), ("|", "\r\n"), (",", "\r"), (";", "\n")]
+)
+def test_a_lone_quotation_mark_swallows_no_rows(tmp_path, text, between, separator, end):
+    rows = ['\ufeff"note\n"\ty', '"ok\t" she said\tb', '"Stay in\ta', *["fine\tb"] * between]
+    content = end.join([*rows, 'he said "go"\ta', "ok\tb", ""]).replace("\t", separator)
+    (tmp_path / "t.csv").write_bytes(content.encode())
     with pytest.raises(InputError, match="row 3: a quotation mark is not closed"):
-        texts(tmp_path, content, ("note", "y"))
+        read_table(tmp_path / "t.csv", Reading(text=text), wanted=("note", "y"))
