@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,11 @@ from fedshift.errors import InputError
 from fedshift.support.arrays import Features, Ints
 from fedshift.support.spelling import is_hidden, natural_order
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm",
+    ".ppm", ".pbm", ".pnm",
+)  # fmt: skip
+UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm")
 LONGEST_SIDE_KEPT = 256
 COMMON_SIDE = 64
 IMAGES_THAT_SET_THE_SHAPE = 200
@@ -83,7 +87,7 @@ class ImageFiles(Pictures):
             kept = cache.get(stamps)
             new = {s: _packed_facts(p) for s, p in zip(stamps, paths, strict=True) if s not in kept}
         except OSError as error:
-            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+            _unreadable(error)
         if new:
             cache.put(new)
         for packed in map((kept | new).__getitem__, stamps):
@@ -167,16 +171,27 @@ def _packed_facts(path: str) -> bytes:
 
 def _image_names(folder: Path) -> Iterator[str]:
     """Paths from `folder`. A class's folder may be a link, and may have folders of its own."""
-    for entry in folder.iterdir():
-        if is_hidden(entry.name):
-            continue
-        if _is_image(entry.name) and not entry.is_dir():
-            yield entry.name
-        for parent, children, files in os.walk(entry):
+    held = [entry for entry in folder.iterdir() if not is_hidden(entry.name)]
+    yield from _images_among(folder, [entry.name for entry in held if not entry.is_dir()])
+    for entry in filter(Path.is_dir, held):
+        for parent, children, files in os.walk(entry, onerror=_unreadable):
             children[:] = [child for child in children if not is_hidden(child)]
+            for child in (Path(parent, name) for name in children):
+                if not child.resolve().is_relative_to(entry.resolve()):
+                    raise InputError(f"{child} links out of its class's folder. Copy it there.")
             prefix = Path(parent).relative_to(folder).as_posix()
-            yield from (f"{prefix}/{name}" for name in files if _is_image(name))
+            yield from (f"{prefix}/{name}" for name in _images_among(Path(parent), files))
 
 
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) and not is_hidden(name)
+def _images_among(folder: Path, files: Sequence[str]) -> list[str]:
+    """One that cannot be read would be missed in the shares, unless a copy lies beside it."""
+    images = [name for name in files if name.lower().endswith(SUFFIXES) and not is_hidden(name)]
+    stems = {name.rpartition(".")[0] for name in images}
+    for name in (name for name in files if name.lower().endswith(UNREAD) and not is_hidden(name)):
+        if not stems & {name, name.rpartition(".")[0]}:
+            raise InputError(f"Cannot read {folder / name}. Save it as PNG or JPEG, or remove it.")
+    return images
+
+
+def _unreadable(error: OSError) -> NoReturn:
+    raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None

@@ -1,5 +1,6 @@
 """Each form of the same pictures must give the model the inputs that 8-bit files give."""
 
+import os
 from dataclasses import replace
 
 import imagecodecs
@@ -181,3 +182,27 @@ def test_odd_pixels_and_files(tmp_path):
     for read in (read_images, lambda folder: list_images(folder).pool.facts()):
         with pytest.raises(InputError, match=r"a\.tif: it is cut off"):
             read(tmp_path)
+
+
+def test_no_image_is_left_out_in_silence(tmp_path, monkeypatch):
+    folder = tmp_path / "test"
+    (folder / "cat/2024").mkdir(parents=True)
+    for name in ("cat/2024/a.jpg", "cat/b.jfif", "cat/b.heic", "cat/notes.txt", "cat/._c.heic"):
+        (folder / name).touch()
+    (folder / "cat/latest").symlink_to("2024")
+    assert list_images(folder).pool_ids.tolist() == ["cat/2024/a.jpg", "cat/b.jfif"]
+    for name in ("c.HEIC", "cat/2024/c.dcm"):
+        (folder / name).touch()
+        with pytest.raises(InputError, match=f"{name}. Save it as PNG"):
+            list_images(folder)
+        (folder / name).unlink()
+
+    def locked(path):  # permissions do not bind root
+        raise PermissionError(13, "Permission denied", str(path))
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="cat: Permission denied"):
+        patch.setattr("os.scandir", lambda p, f=os.scandir: locked(p) if "cat" in str(p) else f(p))
+        list_images(folder)
+    (folder / "cat/more").symlink_to(tmp_path)
+    with pytest.raises(InputError, match="more links out of its class's folder"):
+        list_images(folder)
