@@ -1,5 +1,7 @@
 """The limits that docs/reference/settings.md states."""
 
+from fedshift.errors import InputError
+
 MOST_COLUMNS = 5_000
 MOST_SITES = 10_000
 MOST_CLASSES = 1_000
@@ -13,3 +15,8 @@ MOST_BYTES = 8 * 2**30  # of one file, or of one set of images once decoded
 FEWEST_ROWS_FOR_MOMENTS = 10
 FEWEST_ROWS_FOR_CATEGORY = 5
 FEWEST_ROWS_FOR_TALLIES = 10  # of labelled test rows
+
+
+def check_size(size: int, source: object, cure: str = "Use fewer rows.") -> None:
+    if size > MOST_BYTES:
+        raise InputError(f"{source} holds data over the limit of {MOST_BYTES >> 30} GB. {cure}")

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from scipy import sparse
 
-from fedshift.data.limits import MOST_BYTES
+from fedshift.data.limits import check_size
 from fedshift.data.memory import InMemory
 from fedshift.errors import InputError
 from fedshift.support.spelling import key, listed, shown
@@ -203,6 +203,5 @@ def _stacked(dataset: Any, place: str) -> tuple[NDArray[Any], NDArray[Any] | Non
         rows.append(_array(fields[0], place))
         labels += [_array(label, place) for label in fields[1:]]
         size += rows[-1].nbytes
-        if max(size, rows[0].nbytes * length) > MOST_BYTES:
-            raise InputError(f"{place} is over the limit of {MOST_BYTES >> 30} GB. Use fewer rows.")
+        check_size(max(size, rows[0].nbytes * length), place)
     return _array(rows, place), _array(labels, place) if labels else None

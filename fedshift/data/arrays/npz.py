@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedshift.data.arrays.values import Arrays
 from fedshift.data.classes import labelled_rows, rows_by_site
-from fedshift.data.limits import MOST_BYTES, MOST_VALUES_IN_A_ROW
+from fedshift.data.limits import MOST_VALUES_IN_A_ROW, check_size
 from fedshift.data.memory import InMemory, Source
 from fedshift.data.options import AS_GUESSED, Reading
 from fedshift.data.sites import UNLABELLED, Halves, Rows, whole
@@ -112,8 +112,7 @@ def _opened(path: Source) -> Iterator[Mapping[str, NDArray[Any]]]:
                 return
             with np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
                 assert file.zip is not None
-                if sum(entry.file_size for entry in file.zip.infolist()) > MOST_BYTES:
-                    raise InputError(f"{path} unpacks to over the limit of {MOST_BYTES >> 30} GB.")
+                check_size(sum(entry.file_size for entry in file.zip.infolist()), path)
                 yield file
     except InputError:
         raise

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedshift.data.arrays.npz import read_all_arrays
 from fedshift.data.deal.scenarios import node_names
-from fedshift.data.limits import MOST_BYTES
+from fedshift.data.limits import check_size
 from fedshift.data.sites import Site
 from fedshift.errors import InputError
 from fedshift.formats import Format, upgraded
@@ -91,15 +91,12 @@ def _json_entries(path: Path) -> list[Entry]:
 
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(values := dict(pairs)) < len(pairs):
-            raise InputError(f"{path} has a key twice among {listed(name for name, _ in pairs)}.")
+            raise ValueError(f"it has a key twice among {listed(name for name, _ in pairs)}")
         return values
 
+    check_size(path.stat().st_size, path)
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise InputError(f"{path} is over the limit of {MOST_BYTES >> 30} GB.")
         values = json.loads(path.read_bytes(), object_pairs_hook=mapping)
-    except InputError:
-        raise
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path} as JSON: {error}.") from None
     if isinstance(values, dict) and "format" in values:

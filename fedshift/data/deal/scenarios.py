@@ -30,14 +30,13 @@ def deal(train: Rows, test: Rows, settings: Settings) -> list[Site]:
         raise InputError(
             f"{settings.nodes} sites cannot share {len(train)} training rows. Lower --nodes."
         )
-    if len(train.classes) < 2:
-        raise InputError("The data hold a single class. Classification needs at least two.")
     rng = generator(settings.seed, "scenario")
     pools = _by_class(train, train.classes)
     supply = np.array([len(pool) for pool in pools])
     test_mixes = None
     if settings.scenario == "dirichlet-split":
-        counts = _dirichlet_counts(supply, settings.nodes, settings.train_alpha, rng)
+        shares = rng.dirichlet(np.full(settings.nodes, settings.train_alpha), len(supply))
+        counts = _rounded(shares.T * supply, rng)
     elif settings.scenario == "few-classes":
         counts = _few_classes_counts(train, supply, settings, rng)
     elif settings.scenario in ("all-rows", *DRIFTING):
@@ -142,11 +141,6 @@ def _by_class(rows: Rows, classes: Sequence[str]) -> list[Ints]:
     """A test file may have other classes than the training file, or spell them otherwise."""
     labels = np.array([*class_positions(rows.classes, classes), UNLABELLED])[rows.labels]
     return [np.flatnonzero(labels == label) for label in range(len(classes))]
-
-
-def _dirichlet_counts(supply: Ints, nodes: int, alpha: float, rng: np.random.Generator) -> Ints:
-    """Each class is divided among the nodes in shares drawn from Dir(α, …, α)."""
-    return _rounded(rng.dirichlet(np.full(nodes, alpha), len(supply)).T * supply, rng)
 
 
 def _fitted_quotas(supply: Ints, nodes: int, alpha: float, rng: np.random.Generator) -> Floats:

@@ -45,11 +45,9 @@ def fetch(name: str, revision: str | None = None) -> Path:
         try:
             # Without a listing, the copy may be another program's, and lack the model's pooling.
             get_cached_repo_tree(name, revision=revision)
-            return _checked(copy(offline=True), name)
+            folder = copy(offline=True)
         except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
-            return _checked(copy(offline=False), name)
-    except InputError:
-        raise
+            folder = copy(offline=False)
     except (errors.HFValidationError, errors.RepositoryNotFoundError):
         raise InputError(
             f"There is no folder called {name}, and no model of that name that the Hugging Face "
@@ -62,6 +60,7 @@ def fetch(name: str, revision: str | None = None) -> Path:
             f"{name}{pinned}` where the Hugging Face hub answers, and copy ~/.cache/huggingface "
             "here."
         ) from error
+    return _checked(folder, name)
 
 
 def content_digest(folder: Path) -> str:

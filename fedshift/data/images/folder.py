@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from fedshift.data.encoders.cache import KEY_BYTES, Cache, digest, stamp
 from fedshift.data.images import pixels
 from fedshift.data.images.pictures import Facts, Pictures
 from fedshift.data.images.windows import BYTES, Depths, Windows, conversion, own_window, summary
-from fedshift.data.limits import MOST_BYTES
+from fedshift.data.limits import check_size
 from fedshift.data.modality import Shape
 from fedshift.data.options import AS_GUESSED, Reading
 from fedshift.data.schema.agreed import Schema
@@ -101,11 +102,8 @@ class ImageFiles(Pictures):
             )
 
         def room_for(kind: type[np.generic]) -> NDArray[Any]:
-            if len(rows) * np.prod(shape) * np.dtype(kind).itemsize > MOST_BYTES:
-                raise InputError(
-                    f"The images in {self.path} unpack to over the limit of {MOST_BYTES >> 30} GB. "
-                    "Make them smaller, or use an --encoder, which reads a few at a time."
-                )
+            cure = "Make the images smaller, or use an --encoder, which reads a few at a time."
+            check_size(len(rows) * prod(shape) * np.dtype(kind).itemsize, self.path, cure)
             return np.empty((len(rows), *shape), kind)
 
         pool, depths = room_for(np.uint8), np.zeros(len(rows), np.uint8)

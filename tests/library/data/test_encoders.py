@@ -138,7 +138,7 @@ def test_an_interrupted_encoding_goes_on(made, scans, encoded, monkeypatch):
 
 
 def test_images_reach_the_encoder_at_their_own_size(made, scans, tmp_path, encoded, monkeypatch):
-    monkeypatch.setattr("fedshift.data.images.folder.MOST_BYTES", 0)  # no set may be held in memory
+    monkeypatch.setattr("fedshift.data.limits.MOST_BYTES", 0)  # no set may be held in memory
     assert simulate(out=tmp_path / "r", dataset=scans, encoder=made["timm"], **QUICK).accuracy == 1
     assert len(encoded) == 72 and max(image.size for image in encoded) == (70, 93)
     result = CliRunner().invoke(predict, [str(tmp_path / "r"), str(scans / "b/test/1")])
@@ -291,6 +291,6 @@ def test_a_site_decides_on_its_text_and_its_encoder(made, tmp_path):
 
 
 def test_a_site_with_an_encoder_holds_no_folder_in_memory(made, scans, monkeypatch):
-    monkeypatch.setattr("fedshift.data.images.folder.MOST_BYTES", 0)
+    monkeypatch.setattr("fedshift.data.limits.MOST_BYTES", 0)
     result = CliRunner().invoke(check, ["--data", str(scans / "a"), "--encoder", made["timm"]])
     assert "24 training rows" in result.stdout and result.exit_code == 0

@@ -17,7 +17,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from fedshift.data import spill
-from fedshift.data.limits import MOST_BYTES
+from fedshift.data.limits import check_size
 from fedshift.errors import InputError
 from fedshift.support.spelling import is_hidden, key, listed
 
@@ -56,7 +56,7 @@ def blocks_of(path: Path) -> Iterator[bytes]:
         with unpack(path) as file:
             size = 0
             while block := file.read(BLOCK):
-                _check_size(path, size := size + len(block))
+                check_size(size := size + len(block), path)
                 yield block
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
         raise _damaged(path) from None
@@ -101,7 +101,7 @@ def _sheets(path: Path) -> dict[str, list[list[str]]]:
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                _check_size(path, sum(entry.file_size for entry in archive.infolist()))
+                check_size(sum(entry.file_size for entry in archive.infolist()), path)
         with warnings.catch_warnings(action="ignore"):  # of styles and other things not read
             return _rows_by_sheet(path)
     except ImportError:
@@ -153,11 +153,6 @@ def _as_text(cell: object) -> str:
     text = "" if cell is None else str(cell)
     # The number 1.234 must not pass for a thousand.
     return f"{text}0" if isinstance(cell, float) and text[-4:-3] == "." else text
-
-
-def _check_size(path: Path, size: int) -> None:
-    if size > MOST_BYTES:
-        raise InputError(f"{path} unpacks to over the limit of {MOST_BYTES >> 30} GB.")
 
 
 def _damaged(path: Path) -> InputError:

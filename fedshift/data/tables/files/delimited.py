@@ -5,10 +5,11 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import multimode
 
 import charset_normalizer
 import numpy as np
@@ -82,7 +83,7 @@ def find_dialect(
     if not sample:
         raise InputError(f"{path} is empty. It needs a header and rows below it.")
     if reading.header is False:
-        width = _commonest_width(list(sample.values()))[0]
+        width = _commonest_width(sample.values())
         line = next(number for number, row in sample.items() if len(row) == width) - 1
         header = [str(position + 1) for position in range(width)]
     else:
@@ -94,7 +95,7 @@ def find_dialect(
             f"{path}, row {line} looks like data, not like a header: {listed(header)}. "
             f"{NO_HEADER}. If that is its header, add --header."
         )
-    width = _commonest_width(body or [header])[0]
+    width = _commonest_width(body or [header])
     # A separator may end the header alone, or every row but the header.
     if not any(header[width:]) and not any(any(row[len(header) :]) for row in body):
         header = (header + [""] * width)[:width]
@@ -172,7 +173,7 @@ def _check_quotes(path: Path, text: Bytes, separator: str) -> None:
     """
     inner = rf"[^{separator}\r\n]"  # any byte but a cell's border
     opening = rf'"(?:(?<!{inner}")|(?<=\xef\xbb\xbf"))'  # after a border, or a byte-order mark
-    quoted = rf'{opening}[^"]*(?:""[^"]*)*(?:(?P<closed>"(?!{inner}))|"?)'
+    quoted = rf'{opening}[^"]*(?:""[^"]*)*(?:(?P<closed>" *(?!{inner}))|"?)'
     row = 1
     for found in re.finditer(rf"{quoted}|\r\n?|\n".encode(), text):
         if found[0].isspace():
@@ -234,12 +235,10 @@ def _sample(start: str, separator: str) -> Sample:
     return sample
 
 
-def _commonest_width(rows: list[list[str]]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it."""
-    widths = Counter(map(len, rows))
-    return max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
+def _commonest_width(rows: Iterable[list[str]]) -> int:
+    return max(multimode(map(len, rows)))
 
 
 def _regularity(sample: Sample) -> int:
     """How many rows a separator cuts into the same number of cells."""
-    return _commonest_width([row for row in sample.values() if len(row) > 1])[1]
+    return max(Counter(len(row) for row in sample.values() if len(row) > 1).values(), default=0)

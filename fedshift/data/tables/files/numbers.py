@@ -56,12 +56,12 @@ def read_numbers(cells: pa.Array, mark: str | None) -> tuple[Floats, int | None]
     coded = cells.dictionary_encode()
     point, comma = (np.append(values, np.nan) for values in read_both_ways(coded.dictionary))
     codes = coded.indices.fill_null(-1).to_numpy()
-    only_point, only_comma = np.isnan(comma) > np.isnan(point), np.isnan(point) > np.isnan(comma)
     mark = column_mark(point, comma) or mark
     unsure = (np.abs(point - comma) > 0)[codes]
     if mark is None and unsure.any():
         return point[codes], int(unsure.argmax())
-    return np.where(only_comma | (~only_point & (mark == ",")), comma, point)[codes], None
+    usual, other = (comma, point) if mark == "," else (point, comma)
+    return np.where(np.isnan(usual), other, usual)[codes], None
 
 
 def plain_numbers(cells: pa.ChunkedArray) -> Floats | None:

@@ -19,7 +19,7 @@ PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 LISTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
 
 
-def read_parquet(path: Path) -> tuple[list[str], list[pa.ChunkedArray]]:
+def read_parquet(path: Path) -> pa.Table:
     import pyarrow.parquet
 
     pa.array(pd.array([], "period[D]"))  # teaches Arrow the type, whose cells would be mere counts
@@ -30,11 +30,9 @@ def read_parquet(path: Path) -> tuple[list[str], list[pa.ChunkedArray]]:
             table = table_of(file.schema_arrow, batches)
     except pa.ArrowException:
         raise InputError(f"{path} is cut off, damaged or not Parquet. Save it again.") from None
-    if not table.columns:
-        raise InputError(f"{path} is empty. It needs columns and rows.")
     # pandas saves its unnamed index under such a name.
     header = ["" if name.startswith("__index_level_") else name for name in table.column_names]
-    return header, table.columns
+    return table.rename_columns(header)
 
 
 def plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedshift.data import spill
-from fedshift.data.limits import MOST_BYTES
+from fedshift.data.limits import check_size
 from fedshift.data.memory import InMemory, Source
 from fedshift.data.options import AS_GUESSED, Reading
 from fedshift.data.tables.files.containers import ENGINES, sheet_as_csv
@@ -162,23 +162,19 @@ def _letters(name: str) -> str:
 
 def _read(path: Source, reading: Reading, label: str | None, names: list[str]) -> RawTable:
     if isinstance(path, InMemory):
-        return _held_table(path)
+        return _typed_table(path, path.table, first_row=0)  # as `iloc` numbers them
     suffix = path.suffix.lower()
     if suffix in NOT_TABLES:
         raise InputError(f"Cannot read {path}, a {path.suffix} file. Save it as CSV or Parquet.")
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise InputError(f"{path} is over the limit of {MOST_BYTES >> 30} GB. Use fewer rows.")
+        check_size(path.stat().st_size, path)
         if suffix in (".parquet", ".pq") or ".parquet" in map(str.lower, path.suffixes[-2:]):
-            header, columns = read_parquet(path)
-            lines = np.arange(len(columns[0])) + 1
-            return RawTable(path, _named(path, header, list(map(plain, columns))), lines)
+            return _typed_table(path, read_parquet(path), first_row=1)
         if suffix in ENGINES:
             return _delimited_table(path, sheet_as_csv(path, names), reading, label, names)
         text, guessed = in_utf8(path, reading.encoding)
-        return replace(
-            _delimited_table(path, text, reading, label, names), windows_encoding=guessed
-        )
+        raw = _delimited_table(path, text, reading, label, names)
+        return replace(raw, windows_encoding=guessed)
     except CannotWrite:
         raise
     except OSError as error:
@@ -201,14 +197,12 @@ def _delimited_table(
     return RawTable(path, cells, lines, *marks, dialect.separator, unnamed=tuple(unnamed))
 
 
-def _held_table(source: InMemory) -> RawTable:
-    """Its rows are numbered from 0, as `iloc` numbers them."""
-    if source.table is None or not source.table.num_columns or not source.table.num_rows:
+def _typed_table(source: Source, table: pa.Table | None, first_row: int) -> RawTable:
+    if table is None or not table.num_columns or not table.num_rows:
         raise InputError(f"{source} is empty. It needs columns and rows.")
-    table = source.table
     check_width(source, table.num_columns)
     cells = _named(source, table.column_names, list(map(plain, table.columns)))
-    return RawTable(source, cells, np.arange(table.num_rows))
+    return RawTable(source, cells, first_row + np.arange(table.num_rows))
 
 
 def _refuse_a_total(path: Path, columns: list[pa.ChunkedArray], lines: Ints) -> None:
