@@ -61,8 +61,8 @@ def test_the_internals_of_flower_and_ray_are_used_just_where_the_manual_says():
 
 
 def test_only_the_edges_ask_whether_a_run_is_masked_or_noised():
-    edges = re.compile(r"privacy/|settings/|report/|cli|options")
-    asking = re.compile(r"epsilon|secure|settings\.(masked|noised|withholds)", re.IGNORECASE)
+    edges = re.compile(r"privacy/|settings/|report/|/cli[/.]|/options.py")
+    asking = re.compile(r"(?i)epsilon|(?<!privacy\.)secure|settings\.(masked|noised|withholds)")
     assert {f for f, text in SOURCE.items() if asking.search(text) and not edges.search(f)} == {
         "fedshift/formats.py",  # a key of stored settings
         "fedshift/runs/records.py",  # a key of summary.json
