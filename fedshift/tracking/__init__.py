@@ -24,7 +24,7 @@ SECONDS_BETWEEN_COPIES = 2.0
 class Tracker(Protocol):
     """Made from a run's folder and its name, which is unique and survives a resume."""
 
-    rounds: int  # that it held when it was made
+    rounds: int  # the last that it holds
 
     def log(self, figures: Figures) -> None: ...
 
@@ -66,7 +66,7 @@ class _Copier:
     def __init__(self, name: str, folder: RunFolder, run: str, warn: Callable[[str], None]) -> None:
         self.name, self.folder, self.run, self.warn = name, folder, run, warn
         self.tracker: Tracker | None = None
-        self.copied, self.due, self.broken = 0, 0.0, False
+        self.due, self.broken = 0.0, False
 
     def copy(self, ending: Ending | None = None) -> None:
         if self.broken:
@@ -85,12 +85,12 @@ class _Copier:
             switch_off_telemetry()
             kind = pkgutil.resolve_name(f"{__name__}.{self.name}:Tracker")
             self.tracker = kind(self.folder, self.run)
-            self.copied = self.tracker.rounds
-        self.tracker.log({record.round: _figures(record) for record in records[self.copied :]})
-        self.copied = max(self.copied, len(records))
+        held, last = self.tracker.rounds, records[-1].round  # a round that was given up has no line
+        self.tracker.log({each.round: _figures(each) for each in records if each.round > held})
+        self.tracker.rounds = max(held, last)
         if ending == "FINISHED":
             final = _figures(self.folder.summary())
-            self.tracker.log({len(records): {f"final/{key}": v for key, v in final.items()}})
+            self.tracker.log({last: {f"final/{key}": v for key, v in final.items()}})
         if ending:
             self.tracker.close(ending)
 

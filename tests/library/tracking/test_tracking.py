@@ -11,7 +11,10 @@ from mlflow.telemetry.utils import is_telemetry_disabled
 
 from comparisons import compare, results
 from fedshift.__main__ import main
-from fedshift.runs.folder import RunFolder
+from fedshift.runs.folder import METRICS, RunFolder
+from fedshift.runs.records import RoundRecord
+from fedshift.settings import Settings
+from fedshift.tracking import tracked
 from fedshift_sim import launch
 from tracked import from_tensorboard
 
@@ -57,6 +60,17 @@ def test_each_round_is_there_once_after_a_resume(tmp_path, monkeypatch, track, r
         assert history(key) == [(r.round, pytest.approx(getattr(r, key))) for r in folder.rounds()]
     assert history("final/macro_f1") == [(5, pytest.approx(folder.summary().macro_f1))]
     assert list(tmp_path.iterdir()) == [folder.path]
+
+
+def test_a_round_that_was_given_up_hides_no_later_one_from_a_resumed_tracker(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.create(Settings(track="mlflow", lr=0.1))
+    for rounds in ([1, 3], [4, 5]):
+        with pytest.raises(KeyboardInterrupt), tracked(folder, "run", None, pytest.fail):
+            for number in rounds:
+                folder.append(METRICS, RoundRecord(round=number, loss=1, nodes=2, seconds=1))
+            raise KeyboardInterrupt
+    assert [step for step, _ in from_mlflow(folder)("loss")] == [1, 3, 4, 5]
 
 
 def test_a_comparison_has_one_store_or_the_one_that_the_user_names(tmp_path, monkeypatch):
