@@ -126,7 +126,7 @@ class Result(Summary):
         """
         run, card = self._run.checked_path(), self._run.card
         asked = Asked(known_period(every), audit, by, weight or card.weight)
-        named = [card.label, card.id, card.site, time or card.time, audit, by, weight]
+        named = [card.label, card.id, card.site, time or card.time, audit, by, asked.weight]
         source, whose = as_source(rows, named), None if site is None else str(site)
         with borrowed(), plugins.handing(self._run.code):
             plugins.check_handed(card, ("model", "estimator"), plugins.LOAD)

@@ -73,8 +73,7 @@ def monitor(
     from fedshift.data.options import Layout
     from fedshift.data.times.periods import known_period
     from fedshift.monitoring import folder
-    from fedshift.monitoring.api import monitored
-    from fedshift.monitoring.audit import audit_csv
+    from fedshift.monitoring.audit import audit_csv, drawn
     from fedshift.monitoring.by_scores import by_scores
     from fedshift.monitoring.reading import Asked
     from fedshift.report.monitor import latest_lines, write_monitor_page
@@ -84,27 +83,23 @@ def monitor(
     folder.check(out, file)
     if scores:
         layout = Layout(label=label, site=site, time=time, id=id_column, encoding=encoding)
-        given = by_scores(file, scores, layout, asked)
+        read = by_scores(file, scores, layout, asked, _with_progress)
     else:
         from fedshift.monitoring.by_run import by_run
         from fedshift.runs.card import read_card
 
         card = read_card(paths[0], encoder, encoding)
-        asked = replace(asked, weight=weight or card.weight)
-        given = by_run(paths[0], card, file, asked, site, time, device)
-    result = monitored(given, _with_progress)
-    drawn = result.to_label(to_label) if to_label else None
-    folder.write(
-        out, result.findings, None if drawn is None else audit_csv(given.table, drawn, audit)
-    )
-    write_monitor_page(
-        out, result.findings, given.table.layout.label, len(() if drawn is None else drawn)
-    )
-    shared.warn(result.findings.warnings)
-    for line in latest_lines(result.findings):
+        asked, label = replace(asked, weight=weight or card.weight), card.label
+        read = by_run(paths[0], card, file, asked, site, time, device, _with_progress)
+    findings = read.findings(progress=_with_progress)
+    rows = drawn(read, findings, to_label or 0)
+    folder.write(out, findings, audit_csv(read.table, rows, audit) if to_label else None)
+    write_monitor_page(out, findings, label, len(rows))
+    shared.warn(findings.warnings)
+    for line in latest_lines(findings):
         click.echo(printable(line))
-    if drawn is not None:
-        click.echo(f"{out / folder.TO_LABEL} has {len(drawn):,} rows to label.")
+    if to_label:
+        click.echo(f"{out / folder.TO_LABEL} has {len(rows):,} rows to label.")
     click.echo(f"Open {out / 'report.html'}. The figures are in {out / folder.TABLE}.")
 
 

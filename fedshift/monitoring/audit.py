@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedshift.monitoring.reading import Table
+from fedshift.monitoring.network import Findings
+from fedshift.monitoring.reading import Read, Table
 from fedshift.monitoring.record import Answer
 from fedshift.support.arrays import Ints
 from fedshift.support.files import csv_text
@@ -39,8 +40,13 @@ def allotted(answers: Sequence[Answer], room: Sequence[int], labels: int) -> lis
     return counts
 
 
-def drawn(answers: Sequence[Answer], rows: Sequence[Ints], labels: int) -> Ints:
-    """Of each answer's `rows`. One that has a label may be drawn too, or it would be no sample."""
+def drawn(read: Read, findings: Findings, labels: int) -> Ints:
+    """Of the rows that no audit has drawn. One with a label may be, or it would be no sample."""
+    table, answers = read.table, [answer for answer in findings.latest if not answer.group]
+    latest = table.grouping.periods.index(findings.network[-1].period)
+    undrawn = (table.grouping.positions == latest) & ~table.drawn & table.counted
+    by_site = (read.rows[answer.site] for answer in answers)
+    rows = [own[undrawn[own]] for own in by_site]
     counts = allotted(answers, list(map(len, rows)), labels)
     picked = [
         generator(0, "audit", answer.site, answer.period.name).permutation(own)[:count]
@@ -52,6 +58,7 @@ def drawn(answers: Sequence[Answer], rows: Sequence[Ints], labels: int) -> Ints:
 def audit_csv(table: Table, rows: Ints, mark: str | None) -> str:
     """Those rows as they are in the table, after their number there, and marked as audited."""
     raw = table.raw
+    assert raw is not None
     mark = (mark and raw.find(mark)) or raw.find(MARK) or MARK
     names = [name for name in raw.header if name != mark]
     columns = [map(_cell, raw.typed(name).take(rows).to_pylist()) for name in names]

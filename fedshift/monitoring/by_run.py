@@ -1,7 +1,5 @@
 """A table as a finished run's model sees it."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +10,13 @@ from fedshift.data.new_rows import read_new_table, rows_in
 from fedshift.data.sites import UNLABELLED
 from fedshift.monitoring.reading import (
     Asked,
-    Input,
+    Progress,
+    Read,
     Scored,
     Table,
     existing,
     name_of,
+    no_progress,
     without_history,
 )
 from fedshift.monitoring.record import Lessons
@@ -46,7 +46,8 @@ def by_run(
     site: str | None = None,
     time: str | None = None,
     device: str = "auto",
-) -> Input:
+    progress: Progress = no_progress,
+) -> Read:
     """`site` and `time` are as in `predict`. `site` may also name a column of sites."""
     schema, time = card.data_schema, time_column(card, asked.every, time)
     layout = card.layout(time=time, weight=None)
@@ -60,6 +61,7 @@ def by_run(
     assert new.grouping is not None
     table = Table.of(raw, layout, schema.classes, new.grouping, asked)
     parts, warnings = site_parts(run, card, new, site)
+    table.check_size(len(parts))
     warnings = [*new.warnings, *warnings, *table.warnings]
 
     def scored(part: Part) -> Scored:
@@ -78,9 +80,9 @@ def by_run(
             name, part.positions, cell, trained, lambda _: guarded, model.cautions, model.left_out
         )
 
-    sites: list[Callable[[], Scored]] = [partial(scored, part) for part in parts]
+    sites = map(scored, progress(parts, "Reading each site's periods"))
     start = Lessons(network=card.network, backtest=card.backtest)
-    return Input(table, sites, start, warnings, list(card.cautions()))
+    return Read(table, sites, start, warnings, list(card.cautions()))
 
 
 def _may_have_trained(run: Path, part: Part) -> bool:

@@ -7,24 +7,38 @@ import numpy as np
 
 from fedshift.data.inputs import encode, encode_labels
 from fedshift.data.sites import UNLABELLED, Site
-from fedshift.data.times.periods import periods_of
-from fedshift.monitoring.api import findings_of, lessons_of
+from fedshift.data.times.periods import Grouping, periods_of
 from fedshift.monitoring.by_run import guarded_of
 from fedshift.monitoring.network import Findings
+from fedshift.monitoring.reading import Read, Scored, Table
 from fedshift.monitoring.record import Lessons
-from fedshift.monitoring.series import Series
-from fedshift.runs.card import ModelCard, read_card
+from fedshift.runs.card import read_card
 from fedshift.runs.trained import TrainedModel
 from fedshift.shift.cell import Cell
 from fedshift.shift.likelihood import mix_of, total_variation
+from fedshift.support.arrays import Ints
 
 
 def by_scenario(run: Path, sites: Sequence[Site], late_labels: bool, device: str) -> Findings:
     card = read_card(run)
-    everyone = [_series(run, card, site, late_labels, device) for site in sites]
+    schema, times = card.data_schema, np.concatenate([site.periods for site in sites])
+    labels = np.full(len(times), UNLABELLED)
+    if late_labels:
+        labels = np.concatenate([encode_labels(site.test, schema) for site in sites])
+    none = np.zeros(len(times), bool)  # were audited, or trained on
+
+    def scored(site: Site, rows: Ints) -> Scored:
+        model = TrainedModel.load(run, site.name, device, card)
+        seen, guarded = model.cell(site.test, encode(site.test, schema, device)), guarded_of(model)
+        cell = Cell(seen.logits, seen.bins, site.periods, margins=seen.margins)
+        return Scored(
+            site.name, rows, cell, none[rows], lambda _: guarded, model.cautions, model.left_out
+        )
+
+    by_site = np.split(np.arange(len(times)), np.cumsum([len(site.test) for site in sites]))
+    table = Table(schema.classes, Grouping(times, *periods_of(times, "1"), []), labels, none)
     start = Lessons(network=card.network, backtest=card.backtest)
-    lessons = lessons_of(everyone, everyone[0].periods, start)
-    return findings_of(everyone, lessons, card.data_schema.classes, [], list(card.cautions()))
+    return Read(table, map(scored, sites, by_site), start, [], list(card.cautions())).findings()
 
 
 def errors(
@@ -41,23 +55,3 @@ def errors(
             assert nowcast is not None
             truth = mix_of(labels[site.periods == period], len(schema.classes) + 1)
             yield site.name, int(period), total_variation(np.append(nowcast.share, 0), truth)
-
-
-def _series(run: Path, card: ModelCard, site: Site, late_labels: bool, device: str) -> Series:
-    assert site.periods is not None
-    model, schema = TrainedModel.load(run, site.name, device, card), card.data_schema
-    seen, guarded = model.cell(site.test, encode(site.test, schema, device)), guarded_of(model)
-    cell = Cell(seen.logits, seen.bins, site.periods, margins=seen.margins)
-    labels = encode_labels(site.test, schema) if late_labels else np.full(len(cell), UNLABELLED)
-    none = np.zeros(len(cell), bool)
-    return Series(
-        site.name,
-        cell,
-        labels,
-        *periods_of(site.periods, "1"),
-        drawn=none,
-        trained=none,
-        model=lambda _: guarded,
-        cautions=model.cautions,
-        left_out=model.left_out,
-    )

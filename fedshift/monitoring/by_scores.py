@@ -1,6 +1,6 @@
 """A table that has any model's probabilities in its columns. Earlier labels calibrate them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,16 @@ from fedshift.data.tables.loading import labels_in, rows_of_sites, units_in
 from fedshift.data.times.column import grouped
 from fedshift.errors import InputError
 from fedshift.monitoring.labels import Labels
-from fedshift.monitoring.reading import Asked, Input, Scored, Table, existing, name_of
+from fedshift.monitoring.reading import (
+    Asked,
+    Progress,
+    Read,
+    Scored,
+    Table,
+    existing,
+    name_of,
+    no_progress,
+)
 from fedshift.monitoring.record import Lessons
 from fedshift.monitoring.series import GROWTH, MOST_ROWS
 from fedshift.shift.calibration import Calibrator, derivatives, fit_across_nodes
@@ -33,7 +42,13 @@ EDGES = np.linspace(-4.5, 4.5, BINS - 1)  # of log-odds
 LEAST = 1e-4  # a probability of 0 is read as this
 
 
-def by_scores(path: Source, scores: str | Sequence[str], layout: Layout, asked: Asked) -> Input:
+def by_scores(
+    path: Source,
+    scores: str | Sequence[str],
+    layout: Layout,
+    asked: Asked,
+    progress: Progress = no_progress,
+) -> Read:
     if not (layout.time and layout.label):
         raise InputError("--scores needs --label and --time to name those columns.")
     given = scores if isinstance(scores, str) else ",".join(scores)
@@ -53,24 +68,23 @@ def by_scores(path: Source, scores: str | Sequence[str], layout: Layout, asked: 
     bins = np.digitize(logit(probs[:, :MOST_COLUMNS]), EDGES).astype(np.int8)
     units = units_in(raw, layout.id) if layout.id else None
     cell = Cell(np.log(probs), bins, grouping.times, units)
-    models = dict(zip(grouping.periods, _models(table, cell, probs), strict=True))
     sites = rows_of_sites(raw, layout.site) if layout.site else {name_of(path): np.arange(len(raw))}
-
-    def scored(name: str, rows: Ints) -> Scored:
-        return Scored(name, rows, cell[rows], np.zeros(len(rows), bool), models.__getitem__)
-
-    work: list[Callable[[], Scored]] = [partial(scored, *site) for site in sites.items()]
+    table.check_size(len(sites))
+    models = dict(zip(grouping.periods, _models(table, sites.values(), cell, probs), strict=True))
+    scored = (
+        Scored(name, rows, cell[rows], np.zeros(len(rows), bool), models.__getitem__)
+        for name, rows in progress(list(sites.items()), "Reading each site's periods")
+    )
     start = Lessons(network=[1], backtest=Backtest(false_gain=FALSE_GAIN))
-    return Input(table, work, start, [*grouping.notes, *table.warnings])
+    return Read(table, scored, start, [*grouping.notes, *table.warnings])
 
 
-def _models(table: Table, cell: Cell, probs: Floats) -> Iterator[Guarded]:
+def _models(table: Table, by_site: Iterable[Ints], cell: Cell, probs: Floats) -> Iterator[Guarded]:
     """For each period, from the labels before it."""
     positions, classes = table.grouping.positions, len(table.classes)
     sites = np.zeros(len(cell), np.int64)
-    if table.layout.site:
-        for number, rows in enumerate(rows_of_sites(table.raw, table.layout.site).values()):
-            sites[rows] = number
+    for number, rows in enumerate(by_site):
+        sites[rows] = number
     order = np.lexsort((sites, positions))
     starts = positions[order].searchsorted(np.arange(len(table.grouping.periods) + 1))
     typical, used, model = list[Ints](), 0, None

@@ -44,6 +44,10 @@ class Findings:
         }
         return cls(classes, of_network(totals), sites, track, warnings, general)
 
+    @property
+    def latest(self) -> list[Answer]:
+        return [answer for answer in self.sites if answer.period == self.network[-1].period]
+
 
 def total_by_period(parts: Iterable[ByPeriod]) -> ByPeriod:
     totals: ByPeriod = {}

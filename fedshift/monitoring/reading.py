@@ -1,8 +1,10 @@
 """From a user's table to each site's series, by a run's model or by columns of probabilities."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,7 @@ from fedshift.data.tables.files.reading import RawTable
 from fedshift.data.tables.loading import labels_in, weights_in
 from fedshift.data.times.periods import Grouping, Period
 from fedshift.errors import InputError
+from fedshift.monitoring.network import Findings, learn, total_by_period
 from fedshift.monitoring.record import Lessons
 from fedshift.monitoring.series import Series
 from fedshift.shift.cautions import Caution
@@ -23,11 +26,17 @@ from fedshift.shift.left_out import LeftOut
 from fedshift.shift.safeguards.guarded import Guarded
 from fedshift.shift.safeguards.history import History
 from fedshift.support.arrays import Floats, Ints
-from fedshift.support.spelling import key, listed, shown
+from fedshift.support.spelling import key, listed, natural_order, shown
 
 MOST_CELLS, MOST_GROUPS = 200_000, 100
 YES, NO = ("1", "1.0", "true", "yes", "y", "x"), ("0", "0.0", "false", "no", "n")
 NO_GROUP = "(blank)"
+
+Progress = Callable[[Sequence[Any], str], Iterable[Any]]  # goes through items, and shows how far
+
+
+def no_progress(items: Sequence[Any], doing: str) -> Iterable[Any]:
+    return items
 
 
 def no_cautions(*_: object) -> list[Caution]:
@@ -59,17 +68,16 @@ class Scored:
 
 @dataclass(frozen=True)
 class Table:
-    """The user's, with all that is read from it apart from what a model takes."""
+    """All sites' rows, apart from what a model takes of them."""
 
-    raw: RawTable
-    layout: Layout
     classes: Sequence[str]
     grouping: Grouping
     labels: Ints
     drawn: NDArray[np.bool]
-    weights: Floats | None
-    groups: dict[str, NDArray[np.bool]]
-    warnings: list[str]
+    weights: Floats | None = None
+    groups: dict[str, NDArray[np.bool]] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+    raw: RawTable | None = None  # the user's, unless a scenario dealt the rows
 
     @classmethod
     def of(
@@ -79,15 +87,15 @@ class Table:
         drawn = _marked(raw, asked.audit) if asked.audit else np.zeros(len(raw), bool)
         weights = weights_in(raw, asked.weight) if asked.weight else None
         groups = _groups(raw, asked.by) if asked.by else {}
-        return cls(raw, layout, classes, grouping, labels, drawn, weights, groups, warnings)
+        return cls(classes, grouping, labels, drawn, weights, groups, warnings, raw)
 
     @property
     def counted(self) -> NDArray[np.bool]:
-        return np.ones(len(self.raw), bool) if self.weights is None else self.weights > 0
+        return np.ones(len(self.labels), bool) if self.weights is None else self.weights > 0
 
     def check_size(self, sites: int) -> None:
-        cells = min(sites * len(self.grouping.periods) * (1 + len(self.groups)), 2 * len(self.raw))
-        if cells > MOST_CELLS:
+        possible = sites * len(self.grouping.periods) * (1 + len(self.groups))
+        if (cells := min(possible, 2 * len(self.labels))) > MOST_CELLS:
             raise InputError(
                 f"These sites, periods and groups make about {cells:,} cells, and the limit is "
                 f"{MOST_CELLS:,}. Choose a longer --every."
@@ -116,13 +124,39 @@ class Table:
                 )
 
 
-@dataclass(frozen=True)
-class Input:
-    table: Table
-    sites: list[Callable[[], Scored]]  # each does its site's work when it is called
-    start: Lessons
-    warnings: list[str]
-    general: Sequence[Caution] = ()
+class Read:
+    """Each site's series. `start` is what the model knew, and `general` holds for every cell."""
+
+    def __init__(
+        self,
+        table: Table,
+        sites: Iterable[Scored],
+        start: Lessons,
+        warnings: list[str],
+        general: Sequence[Caution] = (),
+    ) -> None:
+        self.table, self.start, self.warnings, self.general = table, start, warnings, general
+        self.everyone, self.rows = list[Series](), dict[str, Ints]()
+        for site in sites:
+            self.everyone += table.series(site)
+            self.rows[site.name] = site.positions
+        self.everyone.sort(key=lambda each: (natural_order(each.site), natural_order(each.group)))
+        self.sites = [series for series in self.everyone if not series.group]
+
+    def findings(
+        self, lessons: dict[Period, Lessons] | None = None, progress: Progress = no_progress
+    ) -> Findings:
+        """Without a coordinator's `lessons`, these sites learn them among themselves."""
+        lessons = lessons or learn(
+            self.table.grouping.periods,
+            self.start,
+            total_by_period(series.residuals() for series in self.sites),
+            lambda so_far: total_by_period(series.tried(so_far) for series in self.sites),
+        )
+        everyone = progress(self.everyone, "Estimating")
+        answers = [each for series in everyone for each in series.answers(lessons)]
+        totals = total_by_period({each.period: each.sums()} for each in answers if not each.group)
+        return Findings.of(self.table.classes, totals, answers, self.warnings, self.general)
 
 
 def existing(path: Source) -> Source:
@@ -138,14 +172,8 @@ def name_of(path: Source) -> str:
 
 def _of_a_subgroup(model: Callable[[Period], Guarded]) -> Callable[[Period], Guarded]:
     """Its mix may be far from its site's, which is no more than a first guess."""
-    made: dict[int, tuple[Guarded, Guarded]] = {}
-
-    def own(period: Period) -> Guarded:
-        if id(site := model(period)) not in made:
-            made[id(site)] = site, without_history(site)
-        return made[id(site)][1]
-
-    return own
+    blank = cache(without_history)
+    return lambda period: blank(model(period))
 
 
 def without_history(site: Guarded) -> Guarded:

@@ -115,7 +115,7 @@ class Series:
         if not self.steps:
             return []
         first = self.steps[0]
-        return changes(answers, first.quantifier.history.near(self._times(first.rows))[0])
+        return changes(answers, first.quantifier.history.near(first.labels.times)[0])
 
     def _estimate(self, quantifier: Guarded, cell: Cell, found: Evidence) -> Estimate:
         """`found` holds for all of the cell's rows, and not for a part of them."""

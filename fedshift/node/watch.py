@@ -6,10 +6,9 @@ from fedshift.data.options import Reading
 from fedshift.data.tables.table import FeatureTable
 from fedshift.errors import Refusal
 from fedshift.monitoring import folder
-from fedshift.monitoring.api import Read
 from fedshift.monitoring.by_run import by_run
 from fedshift.monitoring.network import Findings
-from fedshift.monitoring.reading import Asked
+from fedshift.monitoring.reading import Asked, Read
 from fedshift.node.node import Node
 from fedshift.report.monitor import write_monitor_page
 from fedshift.runs.card import read_card
@@ -34,7 +33,7 @@ def read(node: Node, asked: Asked) -> Read:
     (run, table), own = paths(node), node.settings
     columns = {"label": own.label, "id": own.id, "time": own.time, "reading": Reading.of(own)}
     card = read_card(run).model_copy(update=columns)
-    return Read(by_run(run, card, table, asked, node.name, device=own.device))
+    return by_run(run, card, table, asked, node.name, device=own.device)
 
 
 def write_page(node: Node, findings: Findings) -> None:

@@ -24,8 +24,8 @@ from fedshift.shift.safeguards.backtest import Backtest
 from fedshift.support.arrays import Sums
 
 if TYPE_CHECKING:
-    from fedshift.monitoring.api import Read
     from fedshift.monitoring.network import Findings
+    from fedshift.monitoring.reading import Read
 
 MOST_PERIODS = 20_000
 
@@ -122,8 +122,7 @@ class WritePage(Monitoring):
         from fedshift.node import watch
 
         def write() -> None:
-            read = _Site.of(node, request).read
-            watch.write_page(node, read.findings(read.lessons()))
+            watch.write_page(node, _Site.of(node, request).read.findings())
 
         watch.paths(node)
         noise.at_home(write)
@@ -142,7 +141,7 @@ class _Site:
 
     def __init__(self, read: "Read", request: MonitorRequest) -> None:
         self.read, self.series = read, read.sites[0]
-        self.periods = read.given.table.grouping.periods
+        self.periods = read.table.grouping.periods
         self._taught: dict[Period, Lessons] = {}
         self.figures = dict(self._figures(request))
 
@@ -155,7 +154,7 @@ class _Site:
         return node.remembered((request.call, asked), lambda: cls(watch.read(node, asked), request))
 
     def lessons(self, request: MonitorRequest) -> dict[Period, Lessons]:
-        given = request.lessons or [self.read.given.start]
+        given = request.lessons or [self.read.start]
         return {p: given[bisect_left(request.starts, start_of(p))] for p in self.periods}
 
     def findings(self, request: MonitorRequest) -> "Findings":

@@ -1,7 +1,7 @@
 """The monitor's page, for someone who has five minutes and has never heard of label shift."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
@@ -85,7 +85,7 @@ def _network(findings: Findings) -> Section:
 def _changes(findings: Findings) -> Section:
     title, classes, now = "What changed", findings.classes, findings.network[-1]
     shown = _colours(findings) if len(classes) == 2 else range(len(classes))
-    latest = [now, *_latest(findings)]
+    latest = [now, *findings.latest]
     moved = [(each, at) for each in latest for at in shown if each.change[at]]
     if not moved:
         text = (
@@ -200,7 +200,7 @@ def _accuracy(findings: Findings) -> Section:
 
 
 def _advice(findings: Findings, drawn: int) -> Section:
-    title, now, latest = "What to do next", findings.network[-1], _latest(findings)
+    title, now, latest = "What to do next", findings.network[-1], findings.latest
     sites = [answer for answer in latest if not answer.group]
     doubted = [answer for answer in sites if _doubts(answer)]
     track, reasons = _track(findings, 3), list[str]()
@@ -251,14 +251,10 @@ def _width(band: Band) -> float:
 
 
 def _notes(findings: Findings) -> Section:
-    own = [c.at(_name(answer)) for answer in _latest(findings) for c in answer.cautions]
+    own = [c.at(_name(answer)) for answer in findings.latest for c in answer.cautions]
     return notes_section(
         "Notes on the data", [*findings.warnings, *lines([*findings.general, *own])]
     )
-
-
-def _latest(findings: Findings) -> Sequence[Answer]:
-    return [answer for answer in findings.sites if answer.period == findings.network[-1].period]
 
 
 def _doubts(answer: Answer) -> list[str]:

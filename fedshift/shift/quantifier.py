@@ -20,7 +20,7 @@ from fedshift.support.arrays import Floats, Ints
 WIDE_INTERVAL = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantifier:
     """The calibrator's output refers to `reference`. No `estimator` means maximum likelihood."""
 

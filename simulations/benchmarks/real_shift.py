@@ -21,7 +21,7 @@ from fedshift import Result
 from fedshift.data.inputs import encode, encode_labels
 from fedshift.data.sources import load_sites
 from fedshift.data.times.periods import periods_of
-from fedshift.monitoring.api import as_source, monitored
+from fedshift.monitoring.api import as_source
 from fedshift.monitoring.by_run import by_run
 from fedshift.monitoring.reading import Asked
 from fedshift.report.table import Table, score
@@ -113,7 +113,7 @@ def monitor_scores(run: Result, path: Path, data: Data) -> dict[str, float]:
     late["held"] = late.prevalence.between(late.nowcast_low - 1e-9, late.nowcast_high + 1e-9)
     sites, half = late[(late.site != "") & (late.rows >= FEWEST_ROWS)], late["class"].nunique() / 2
     asked, source = Asked(data.every), as_source(table, [])
-    track = monitored(by_run(run.folder, read_card(run.folder), source, asked)).findings.track
+    track = by_run(run.folder, read_card(run.folder), source, asked).findings().track
     track = pd.DataFrame(track.values())
     scores = {
         "Error": half * (sites.nowcast - sites.prevalence).abs().mean(),

@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pandas as pd
 
-from fedshift.monitoring.api import monitored
 from fedshift.monitoring.by_run import by_run
 from fedshift.monitoring.frame import SHARES, frame_of
 from fedshift.monitoring.reading import Asked
@@ -48,7 +47,7 @@ def pooled(run, data, site_folders, folder, **flags):
     pd.concat(tables).to_csv(folder / "pooled.csv", index=False)
     card = read_card(folder).model_copy(update={"label": "y", "time": "day", "site": "clinic"})
     given = by_run(folder, card, folder / "pooled.csv", Asked("month", **flags))
-    return indexed(frame_of(monitored(given).findings))
+    return indexed(frame_of(given.findings()))
 
 
 def indexed(table):

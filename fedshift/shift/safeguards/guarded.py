@@ -22,7 +22,7 @@ NOTABLY_STRANGE, STRANGE_DEVIATIONS = 0.08, 3.0
 MATCHING_STEPS = 4
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Guarded(Quantifier):
     """The calibrator includes the site's bias, and refers to the uniform prior."""
 
