@@ -9,7 +9,7 @@ import click
 from fedshift.cli import shared
 from fedshift.cli.shared import FILE, PATH, PERIODS
 from fedshift.support.files import write_atomically
-from fedshift.support.spelling import key
+from fedshift.support.spelling import site_key
 
 if TYPE_CHECKING:
     from fedshift.data.new_rows import NewRows
@@ -61,7 +61,7 @@ def predict(
     from fedshift.data.new_rows import read_new_rows
     from fedshift.data.times.periods import known_period
     from fedshift.runs.card import read_card, time_column
-    from fedshift.runs.predictions import in_blocks
+    from fedshift.runs.predictions import predictions_csv
 
     card = read_card(run, encoder, encoding)
     every = every and known_period(every)
@@ -75,7 +75,7 @@ def predict(
     result = predict_groups(run, card, new, site, device)
     shared.warn(result.warnings)
     if out:
-        write_atomically(out, in_blocks(result.rows, classes, result.plain, result.adapted))
+        write_atomically(out, predictions_csv(result.rows, classes, result.plain, result.adapted))
     if plot:
         from fedshift.report.figures.prevalence import prevalence_plot
         from fedshift.report.page import rendered
@@ -89,7 +89,7 @@ def _encode(new: "NewRows", schema: "Schema", site: str | None, device: str) -> 
     """Ahead of predicting, to show progress. Of a table with several sites, only `site` is used."""
     from fedshift.data.inputs import embedding_of
 
-    own = [picked for name, picked in (new.sites or {}).items() if key(name) == key(site or "")]
+    own = [at for name, at in (new.sites or {}).items() if site_key(name) == site_key(site or "")]
     with shared.progress_bar() as progress:
         task = progress.add_task("Encoding", total=1)
         for share in embedding_of(schema).work([*map(new.rows.subset, own)] or [new.rows], device):

@@ -51,7 +51,7 @@ def finish(node: Node, request: FinishRequest, content: Content) -> tuple[Weight
     if site.wants_predictions and len(site.test):
         from fedshift.runs.predictions import predictions_csv
 
-        table = predictions_csv(site.test, node.schema.classes, plain, adapted)
+        table = b"".join(predictions_csv(site.test, node.schema.classes, plain, adapted))
         node.home.store.write(predictions_path(node.name), table)
 
     figures = _against_labels(node, trained, logits, adapted)

@@ -1,7 +1,7 @@
 """A run at the terminal: live progress there, plain lines in a pipe, and the result."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 from rich.console import Console
@@ -74,10 +74,7 @@ def watch() -> Iterator[Listener]:
             if record.accuracy is not None or ((tenth or lead) and not console.is_terminal):
                 console.print(lead + line)
 
-    if console.is_terminal:
-        with progress:
-            yield show
-    else:
+    with progress if console.is_terminal else nullcontext():
         yield show
 
 
@@ -120,7 +117,7 @@ def _answer_table(results: NodeResults, summary: Summary) -> Table:
     for title in ("Last", "Now", "95% interval"):
         table.add_column(title, justify="right", no_wrap=True)
     lines = [
-        (site.name, site.largest_change or max(site.shares, key=lambda share: share.size))
+        (site.name, site.changes[0] if site.changes else max(site.shares, key=lambda s: s.size))
         for site in site_answers(results, summary)
         if site.shares and site.shares[0].now is not None
     ]

@@ -49,9 +49,10 @@ class SiteAnswer:
     cautions: Sequence[Caution]
 
     @property
-    def largest_change(self) -> Share | None:
+    def changes(self) -> list[Share]:
+        """The largest first."""
         moved = [share for share in (*self.shares, *self.folded) if share.change]
-        return max(moved, key=lambda share: abs(share.change), default=None)
+        return sorted(moved, key=lambda share: -abs(share.change))
 
 
 def lone_class(results: NodeResults) -> int | None:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import softmax
 from torch import Tensor
 
 from fedshift.aggregation.sums import under
@@ -44,7 +43,6 @@ from fedshift.support.spelling import listed
 
 @dataclass(frozen=True)
 class Prediction:
-    plain: Floats
     adapted: Floats
     prevalence: Floats
     low: Floats
@@ -117,8 +115,7 @@ class TrainedModel:
         """The oracle hands in the `known` mix of the rows."""
         found, cautions = self.estimate(cell, known)
         adapted = self.adapted(cell.logits, self.olsa_logits(features), found.correct_to)
-        plain = softmax(cell.logits, axis=1)
-        return Prediction(plain, adapted, found.prior, found.low, found.high, cautions)
+        return Prediction(adapted, found.prior, found.low, found.high, cautions)
 
     def estimate(self, cell: Cell, known: Floats | None = None) -> tuple[Estimate, list[Caution]]:
         found = allowing_for(self.left_out, cell, self.quantifier.estimate)

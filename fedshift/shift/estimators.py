@@ -155,7 +155,9 @@ def _from_confusion(
     soft: bool,
 ) -> Floats:
     """Run `solve(A, μ, source rows)` on the classes that have source rows; the others get 0."""
-    rows, held = _source_rows(source), source.counts > 0
+    if not source.counts.any():
+        raise InputError("This estimator needs labelled source rows, and has none. Hold some out.")
+    rows, held = float(source.counts.sum()), source.counts > 0
     if soft:
         sums, predicted = source.soft, target.mean(axis=0, dtype=np.float64)
     else:
@@ -167,12 +169,6 @@ def _from_confusion(
         shares[held] = solve(joint, predicted, rows)
     # Predictions that no source row ever got are no evidence of a shift among the source's classes.
     return normalised(shares if shares.any() else source.counts)
-
-
-def _source_rows(source: SourceStatistics) -> float:
-    if not source.counts.any():
-        raise InputError("This estimator needs labelled source rows, and has none. Hold some out.")
-    return float(source.counts.sum())
 
 
 def _window(

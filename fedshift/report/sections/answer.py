@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from fedshift.report.facts import Run
-from fedshift.report.page import Fragment, Part, Section
+from fedshift.report.page import Fragment, Section
 from fedshift.report.shares import SiteAnswer, lone_class, site_answers
 from fedshift.report.table import counted, percent
-from fedshift.runs.records import NodeResults, Summary
 
 SHORT_NAME = 10  # leaves room for two sites side by side
 NOT_ESTIMATED = "This run estimated no prevalence. For that, run it with --adapt prior."
@@ -24,14 +23,12 @@ def prevalence(run: Run) -> Section:
         opening += " Without --time, each site's labelled rows were split at random."
     if warned := sum(bool(site.cautions) for site in sites):
         opening += f" See the warning{'s' * (warned > 1)} at {counted(warned, 'site')}."
-    parts: list[Part] = [opening, shares_table(results, summary)]
-    return Section(f"{subject} at each site", parts)
+    return Section(f"{subject} at each site", [opening, shares_table(run, sites, lone)])
 
 
-def shares_table(results: NodeResults, summary: Summary, by_class: bool = False) -> Fragment:
-    """With the warnings. Of two classes it shows one, unless `by_class`."""
-    sites = site_answers(results, summary, by_class)
-    lone = None if by_class else lone_class(results)
+def shares_table(run: Run, sites: Sequence[SiteAnswer], lone: int | None) -> Fragment:
+    """With the warnings. A `lone` class has a line for each site."""
+    results, summary = run.results, run.summary
     shares = [share for site in sites for share in (*site.shares, *site.folded)]
     estimated = any(share.now is not None for share in shares)
     labelled = any(share.true is not None for share in shares)
@@ -55,7 +52,7 @@ def shares_table(results: NodeResults, summary: Summary, by_class: bool = False)
         "estimated": estimated,
         "labelled": labelled,
         "lone": lone is not None,
-        "long_names": by_class or max(map(len, results.classes)) > SHORT_NAME,
+        "long_names": run.reader == "site" or max(map(len, results.classes)) > SHORT_NAME,
         "scale": max((max(share.size, share.high or 0) for share in shares), default=0) or 1,
     }
     return Fragment("sites.html", values)
@@ -65,7 +62,7 @@ def _changes(sites: Sequence[SiteAnswer], name_class: bool) -> str:
     compared = sum(any(None not in (s.last, s.now) for s in site.shares) for site in sites)
     if not compared:
         return "No site has both training and test rows, so there is no change to show."
-    changes = [(site, share) for site in sites if (share := site.largest_change)]
+    changes = [(site, site.changes[0]) for site in sites if site.changes]
     changes.sort(key=lambda pair: -abs(pair[1].change))
     if not changes:
         return "No site shows a change beyond its intervals."

@@ -14,8 +14,7 @@ MOST_CHANGES_NAMED = 3
 
 def prevalence(run: Run) -> Section:
     [site], [answer] = run.results.nodes, site_answers(run.results, run.summary, by_class=True)
-    table = shares_table(run.results, run.summary, by_class=True)
-    return Section("Prevalence", [_changes(site, answer), table])
+    return Section("Prevalence", [_changes(site, answer), shares_table(run, [answer], None)])
 
 
 def _changes(site: NodeResult, answer: SiteAnswer) -> str:
@@ -23,12 +22,11 @@ def _changes(site: NodeResult, answer: SiteAnswer) -> str:
         return "This site has no test rows, so there is no prevalence to estimate."
     if not site.train_rows:
         return "This site has no labelled training rows, so there is no change to show."
-    moved = [share for share in (*answer.shares, *answer.folded) if share.change]
-    if not moved:
+    if not (moved := answer.changes):
         return "The mix shows no change beyond its intervals."
     largest = "; ".join(
         f"“{share.name}” from {percent(share.last)} to {percent(share.now)}"
-        for share in sorted(moved, key=lambda share: -abs(share.change))[:MOST_CHANGES_NAMED]
+        for share in moved[:MOST_CHANGES_NAMED]
     )
     return f"The mix has changed{', most of all' * (len(moved) > MOST_CHANGES_NAMED)}: {largest}."
 

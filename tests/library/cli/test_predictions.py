@@ -25,12 +25,14 @@ def predict(*arguments):
 def test_the_file_follows_the_adapted_probabilities_and_numbers_the_rows():
     rows = whole(np.zeros((3, 1)), np.zeros(3), ("x",)).subset(np.array([0, 2]))
     plain, adapted = np.array([[0.6, 0.4], [1 / 3, 2 / 3]]), np.array([[0.25, 0.75], [1, 0]])
-    assert predictions_csv(rows, ("-1", "@b"), plain, adapted).decode().splitlines() == [
+    [written] = predictions_csv(rows, ("-1", "@b"), plain, adapted)
+    assert written.decode().splitlines() == [
         '"row","predicted","plain:-1","plain:@b","adapted:-1","adapted:@b"',
         '1,"\'@b",0.6,0.4,0.25,0.75',
         '3,"-1",0.333333,0.666667,1,0',
     ]
-    assert predictions_csv(rows, "ab", plain, None).decode().splitlines()[1] == '1,"a",0.6,0.4'
+    [written] = predictions_csv(rows, "ab", plain, None)
+    assert written.decode().splitlines()[1] == '1,"a",0.6,0.4'
 
 
 def test_a_folder_of_tables_gives_predictions_now_and_next_month(tmp_path, run):
