@@ -59,9 +59,8 @@ def by_run(
     if card.time and time != card.time and raw.find(card.time):
         as_trained = rows_in(raw, schema, layout.model_copy(update={"time": card.time}), None).rows
     assert new.grouping is not None
-    table = Table.of(raw, layout, schema.classes, new.grouping, asked)
     parts, warnings = site_parts(run, card, new, site)
-    table.check_size(len(parts))
+    table = Table.of(raw, layout, schema.classes, new.grouping, asked, [p.positions for p in parts])
     warnings = [*new.warnings, *warnings, *table.warnings]
 
     def scored(part: Part) -> Scored:

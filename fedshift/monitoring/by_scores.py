@@ -59,7 +59,8 @@ def by_scores(
     raw.require(layout.label)
     probs, classes = named_probabilities(raw, columns, *labels_in(raw, layout))
     grouping = grouped(raw, layout.time, asked.every)
-    table = Table.of(raw, layout, classes, grouping, asked)
+    sites = rows_of_sites(raw, layout.site) if layout.site else {name_of(path): np.arange(len(raw))}
+    table = Table.of(raw, layout, classes, grouping, asked, sites.values())
     known = np.flatnonzero((table.labels >= 0) & (table.labels < len(classes)))
     if len(known):
         check_columns_match_labels(probs[known], table.labels[known], list(map(shown, classes)))
@@ -68,8 +69,6 @@ def by_scores(
     bins = np.digitize(logit(probs[:, :MOST_COLUMNS]), EDGES).astype(np.int8)
     units = units_in(raw, layout.id) if layout.id else None
     cell = Cell(np.log(probs), bins, grouping.times, units)
-    sites = rows_of_sites(raw, layout.site) if layout.site else {name_of(path): np.arange(len(raw))}
-    table.check_size(len(sites))
     models = dict(zip(grouping.periods, _models(table, sites.values(), cell, probs), strict=True))
     scored = (
         Scored(name, rows, cell[rows], np.zeros(len(rows), bool), models.__getitem__)

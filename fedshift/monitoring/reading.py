@@ -1,6 +1,6 @@
 """From a user's table to each site's series, by a run's model or by columns of probabilities."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -81,25 +81,30 @@ class Table:
 
     @classmethod
     def of(
-        cls, raw: RawTable, layout: Layout, classes: Sequence[str], grouping: Grouping, asked: Asked
+        cls,
+        raw: RawTable,
+        layout: Layout,
+        classes: Sequence[str],
+        grouping: Grouping,
+        asked: Asked,
+        sites: Collection[Ints],
     ) -> "Table":
-        labels, warnings = _labels(raw, layout, classes)
+        """`sites` has the rows of each that is monitored. The others' labels are not read."""
+        labels, warnings = _labels(raw, layout, classes, np.concatenate([*sites]))
         drawn = _marked(raw, asked.audit) if asked.audit else np.zeros(len(raw), bool)
         weights = weights_in(raw, asked.weight) if asked.weight else None
         groups = _groups(raw, asked.by) if asked.by else {}
+        cells = min(len(sites) * len(grouping.periods) * (1 + len(groups)), 2 * len(raw))
+        if cells > MOST_CELLS:
+            raise InputError(
+                f"These sites, periods and groups make about {cells:,} cells, and the limit is "
+                f"{MOST_CELLS:,}. Choose a longer --every."
+            )
         return cls(classes, grouping, labels, drawn, weights, groups, warnings, raw)
 
     @property
     def counted(self) -> NDArray[np.bool]:
         return np.ones(len(self.labels), bool) if self.weights is None else self.weights > 0
-
-    def check_size(self, sites: int) -> None:
-        possible = sites * len(self.grouping.periods) * (1 + len(self.groups))
-        if (cells := min(possible, 2 * len(self.labels))) > MOST_CELLS:
-            raise InputError(
-                f"These sites, periods and groups make about {cells:,} cells, and the limit is "
-                f"{MOST_CELLS:,}. Choose a longer --every."
-            )
 
     def series(self, site: Scored) -> Iterator[Series]:
         """The site's own, and then its subgroups'."""
@@ -142,6 +147,8 @@ class Read:
             self.rows[site.name] = site.positions
         self.everyone.sort(key=lambda each: (natural_order(each.site), natural_order(each.group)))
         self.sites = [series for series in self.everyone if not series.group]
+        if not any(series.steps for series in self.sites):
+            raise InputError("No row of this site has both a period and a weight above 0.")
 
     def findings(
         self, lessons: dict[Period, Lessons] | None = None, progress: Progress = no_progress
@@ -181,15 +188,17 @@ def without_history(site: Guarded) -> Guarded:
     return replace(site, history=blank, pooled_mix=site.last_mix)
 
 
-def _labels(raw: RawTable, layout: Layout, classes: Sequence[str]) -> tuple[Ints, list[str]]:
+def _labels(
+    raw: RawTable, layout: Layout, classes: Sequence[str], rows: Ints
+) -> tuple[Ints, list[str]]:
+    labels = np.full(len(raw), UNLABELLED)
     if not (layout.label and raw.find(layout.label)):
         note = f"{raw.path} has no column {shown(layout.label or 'label')}, so no label is used."
-        return np.full(len(raw), UNLABELLED), [note]
+        return labels, [note]
     kept = ",".join(filter(None, [layout.keep_label, *classes]))
     codes, names = labels_in(raw, layout.model_copy(update={"keep_label": kept}))
-    places = np.array([*class_positions(names, classes), UNLABELLED])
-    labels, strangers = places[codes], [n for n, at in zip(names, places) if at == len(classes)]  # noqa: B905
-    if not strangers:
+    labels[rows] = np.array([*class_positions(names, classes), UNLABELLED])[codes[rows]]
+    if not (strangers := [names[code] for code in np.unique(codes[labels == len(classes)])]):
         return labels, []
     return labels, [
         f"unknown-labels: {np.sum(labels == len(classes)):,} rows have a label that is no class of "

@@ -338,6 +338,16 @@ def test_it_replaces_only_its_own_files_and_needs_no_pytorch(tmp_path):
     assert (tmp_path / "out" / "prevalence.csv").read_bytes() == first
 
 
+def test_the_rows_of_other_sites_say_nothing_about_the_one_that_is_picked(run, tmp_path):
+    rows = ROWS.assign(y=ROWS.y.mask(ROWS.site == "b", "measles"), w=1 * (ROWS.site != "c"))
+    rows[rows.day >= "2024-11"].to_csv(file := tmp_path / "rows.csv", index=False)
+    words = run.folder, file, "--weight", "w", "--out", tmp_path / "out", "--site"
+    said = command(*words, "a").output
+    assert "measles" not in said and "Train again" not in said
+    assert "400 rows have a label that is no class" in command(*words, "b").stderr
+    assert "a weight above 0" in command(*words, "c", status=2).stderr
+
+
 def test_another_time_column_does_not_make_training_rows_new(run):
     later = ROWS.assign(billed=ROWS.day + pd.Timedelta(days=365))
     found = run.monitor(later, time="billed").query("site == 'a'")
