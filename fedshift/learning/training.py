@@ -19,7 +19,6 @@ from fedshift.settings import Augment
 from fedshift.support.arrays import Floats
 from fedshift.support.process_state import seeded
 
-Forward = Callable[[Tensor, list[Tensor]], Tensor]
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # as `Method.loss`
 FurtherLoss = Callable[[Batch], Tensor | float]
 
@@ -81,20 +80,22 @@ class Job:
 
 
 def objective(
+    recipe: Recipe,
     logits: Tensor,
     labels: Tensor,
     class_weights: Tensor | None,
-    zeta: float,
-    losses: Tensor | None = None,
+    counts: Tensor | None = None,
 ) -> Tensor:
-    """Mean over the batch of w(y)·(loss + ζ·Σ f log f). The usual `losses` are cross-entropies."""
-    if logits.dim() == 2 and class_weights is None and not zeta and losses is None:
+    """Mean over the batch of w(y)·(loss + ζ·Σ f log f). A method's own loss takes the `counts`."""
+    logits = recipe.adjusted(logits)
+    if logits.dim() == 2 and class_weights is None and not (recipe.zeta or recipe.loss):
         return cross_entropy(logits, labels)  # the same, in fewer operations
+    losses = _own_losses(recipe.loss, logits, labels, counts) if recipe.loss else None
     log_probs = logits.log_softmax(-1)
     if losses is None:
         losses = -log_probs.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
-    if zeta:
-        losses = losses + zeta * (log_probs.exp() * log_probs).sum(-1)
+    if recipe.zeta:
+        losses = losses + recipe.zeta * (log_probs.exp() * log_probs).sum(-1)
     if class_weights is not None:
         losses = losses * class_weights.gather(-1, labels)
     return losses.mean(-1)
@@ -111,11 +112,9 @@ class Gradients(Protocol):
 
 @dataclass(eq=False)
 class Autograd:
-    forward: Forward
+    loss: Callable[[Tensor, list[Tensor], Tensor], Tensor]  # of inputs, masks and labels
     parameters: list[Tensor]
     recipe: Recipe
-    loss_weights: Tensor | None
-    counts: Tensor | None  # of each class, for a method's own loss
 
     def __call__(
         self, inputs: Tensor, masks: list[Tensor], labels: Tensor
@@ -124,41 +123,30 @@ class Autograd:
         total = loss.sum() if loss.dim() else loss
         return loss.detach(), torch.autograd.grad(total, moving, materialize_grads=True)
 
-    def loss(self, inputs: Tensor, masks: list[Tensor], labels: Tensor) -> Tensor:
-        return self.usual_loss(self.forward(inputs, masks), labels)
-
-    def usual_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        recipe, logits = self.recipe, self.recipe.adjusted(logits)
-        own = _own_losses(recipe.loss, logits, labels, self.counts) if recipe.loss else None
-        return objective(logits, labels, self.loss_weights, recipe.zeta, own)
-
-
-@dataclass(eq=False)
-class WithFurtherLoss(Autograd):
-    model: FlatModel
-    start: Tensor
-    further: FurtherLoss
-
-    def loss(self, inputs: Tensor, masks: list[Tensor], labels: Tensor) -> Tensor:
-        with self.model.watching_head() as seen:
-            logits = self.forward(inputs, masks)
-        batch = Batch(logits, seen, inputs.contiguous(), labels, self.model, self.start)
-        return self.usual_loss(logits, labels) + torch.as_tensor(self.further(batch)).float().mean()
-
 
 def train(
     model: FlatModel, job: Job, recipe: Recipe, draws: Draws | None = None
 ) -> tuple[Tensor, Tensor]:
     """One node's trained vector, which is the model's live one, and its mean loss."""
     draws = job.draw(model, recipe) if draws is None else draws
-
     weights = None if job.loss_weights is None else job.start.new_tensor(job.loss_weights)
     counts = job.start.new_tensor(job.data.counts) if recipe.loss else None
-    usual, further = (model.masked, model.parameters, recipe, weights, counts), job.further_loss
-    gradients = WithFurtherLoss(*usual, model, job.start, further) if further else Autograd(*usual)
+
+    def loss_of(inputs: Tensor, masks: list[Tensor], labels: Tensor) -> Tensor:
+        if not job.further_loss:
+            return objective(recipe, model.masked(inputs, masks), labels, weights, counts)
+        with model.watching_head() as seen:
+            logits = model.masked(inputs, masks)
+        usual = objective(recipe, logits, labels, weights, counts)
+        batch = Batch(logits, seen, inputs.contiguous(), labels, model, job.start)
+        return usual + torch.as_tensor(job.further_loss(batch)).float().mean()
+
+    gradients = Autograd(loss_of, model.parameters, recipe)
     anchor = job.start if job.anchor is None else job.anchor
     model.load(job.start)
-    with nullcontext() if model.built_in and not further else seeded(job.seed, model.device):
+    with (
+        nullcontext() if model.built_in and not job.further_loss else seeded(job.seed, model.device)
+    ):
         loss = take_steps(
             model, gradients, job.data.features, draws, recipe, anchor, job.correction
         )

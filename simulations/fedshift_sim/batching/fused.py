@@ -13,9 +13,7 @@ from torch import Tensor
 from fedshift.learning import batches
 from fedshift.learning.training import Job, Recipe, masks_of, objective
 from fedshift.models.flat import FlatModel
-from fedshift.support.devices import if_room
-from fedshift_sim.batching.resident import ResidentRows
-from fedshift_sim.batching.stacked import Trainer
+from fedshift_sim.batching.stacked import Trainer, loss_weights
 
 # Input values in a pass. On a CPU, a convolution's activations should stay in the cache.
 VALUES_ON_A_GPU, VALUES_ON_A_CPU, VALUES_TO_CONVOLVE_ON_A_CPU = 12_000_000, 800_000, 160_000
@@ -30,23 +28,17 @@ def can_fuse(model: FlatModel, recipe: Recipe) -> bool:
 
 def fused_step(
     trainer: Trainer, jobs: Sequence[Job], weights: list[float], recipe: Recipe
-) -> tuple[Tensor, Tensor] | None:
+) -> tuple[Tensor, Tensor]:
     """The weighted mean, in float64, of what `train` gives for each job, and each one's loss.
 
-    The jobs share their `start`, and have no `correction`. None if the device lacks the room.
+    The jobs share their `start`, and have no `correction`.
     """
-    return if_room(lambda: _step(trainer.model, trainer.rows, jobs, weights, recipe))
-
-
-def _step(
-    model: FlatModel, rows: ResidentRows, jobs: Sequence[Job], weights: list[float], recipe: Recipe
-) -> tuple[Tensor, Tensor]:
+    model, rows = trainer.model, trainer.rows
     start, first_rows = jobs[0].start, rows.first_rows([job.data for job in jobs])
     draws = batches.stacked([job.draw(model, recipe) for job in jobs], first_rows)
     [drawn] = batches.on_device(draws, model.device)
     shares = start.new_tensor(np.divide(weights, sum(weights)))
-    by_class = [job.loss_weights for job in jobs if job.loss_weights is not None]
-    loss_weights = start.new_tensor(np.stack(by_class)) if by_class else None
+    by_class = loss_weights(jobs)
     model.load(start)
     model.train()
     gradient, losses = torch.zeros_like(start), []
@@ -56,14 +48,9 @@ def _step(
         nodes = slice(first, first + size)
         part = drawn[:, nodes].flatten(1)
         inputs = batches.inputs(rows.features, part, recipe.augment)
-        logits = recipe.adjusted(model.masked(inputs, masks_of(model, part)))
         labels = drawn[batches.LABEL, nodes]
-        loss = objective(
-            logits.view(*labels.shape, -1),
-            labels,
-            None if loss_weights is None else loss_weights[nodes],
-            recipe.zeta,
-        )
+        logits = model.masked(inputs, masks_of(model, part)).view(*labels.shape, -1)
+        loss = objective(recipe, logits, labels, None if by_class is None else by_class[nodes])
         torch._foreach_add_(totals, torch.autograd.grad(loss @ shares[nodes], model.parameters))
         losses.append(loss.detach())
     kept = start.double() * (1 - recipe.lr * recipe.weight_decay)

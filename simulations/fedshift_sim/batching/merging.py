@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fedshift.methods.method import overrides
 from fedshift.node.training import Round, Sent
+from fedshift.support.devices import if_room
 from fedshift_sim.batching.fused import can_fuse, fused_step
 from fedshift_sim.batching.stacked import Trainer
 
@@ -32,7 +34,7 @@ def merged(this: Round, trainer: Trainer, kept: "Mapping[Node, Kept]") -> Sent:
     for group in groups(nodes, size):
         turns = [this.begin(node, kept[node]) for node in group]
         jobs, weights = [turn.job for turn in turns], [turn.weight for turn in turns]
-        if fuses and (fused := fused_step(trainer, jobs, weights, this.recipe)):
+        if fuses and (fused := if_room(partial(fused_step, trainer, jobs, weights, this.recipe))):
             mean.add(fused[0][None], [sum(weights)])
             losses.append(fused[1])
             continue

@@ -10,7 +10,7 @@ from torch.func import functional_call, vmap
 
 from fedshift.learning import batches
 from fedshift.learning.batches import Draws
-from fedshift.learning.training import Autograd, Forward, Gradients, Job, Recipe, take_steps, train
+from fedshift.learning.training import Autograd, Job, Recipe, objective, take_steps, train
 from fedshift.models.flat import FlatModel
 from fedshift.support.devices import if_room, recurrent_layers
 from fedshift_sim.batching.dense import DenseStack, is_dense
@@ -89,23 +89,32 @@ class Trainer:
         draws = batches.stacked(each_drawn, self.rows.first_rows([job.data for job in jobs]))
         start = torch.stack([job.start for job in jobs])
         arrays = [view.clone(memory_format=torch.contiguous_format) for view in model.split(start)]
-        by_class = [job.loss_weights for job in jobs if job.loss_weights is not None]
-        weights = start.new_tensor(np.stack(by_class)) if by_class else None
+        weights = loss_weights(jobs)
         corrections = [job.correction for job in jobs if job.correction is not None]
-        gradients: Gradients
+        gradients: DenseStack | Autograd
         if self._dense and not (recipe.loss or recipe.untrained):
             gradients = DenseStack(model, arrays, weights, recipe)
             arrays = gradients.parameters
         else:
-            parameters = [array.requires_grad_() for array in arrays[: len(model.parameters)]]
             counts = start.new_tensor(np.stack([job.data.counts for job in jobs]))
-            gradients = Autograd(_mapped(model, arrays), parameters, recipe, weights, counts)
+            gradients = _mapped(model, arrays, recipe, weights, counts)
         correction = torch.stack(corrections) if corrections else None
         losses = take_steps(model, gradients, self.rows.features, draws, recipe, start, correction)
         return model.join(arrays), losses
 
 
-def _mapped(model: FlatModel, arrays: list[Tensor]) -> Forward:
+def loss_weights(jobs: Sequence[Job]) -> Tensor | None:
+    """By node and class, if any node has them."""
+    each = [job.loss_weights for job in jobs]
+    if all(weights is None for weights in each):
+        return None
+    plain = np.ones(len(jobs[0].data.counts))
+    return jobs[0].start.new_tensor(np.stack([plain if own is None else own for own in each]))
+
+
+def _mapped(
+    model: FlatModel, arrays: list[Tensor], recipe: Recipe, weights: Tensor | None, counts: Tensor
+) -> Autograd:
     names = [*model.tensors, *(f"{name}.mask" for name in model.dropouts)]
 
     def one_node(state: list[Tensor], inputs: Tensor) -> Tensor:
@@ -113,4 +122,7 @@ def _mapped(model: FlatModel, arrays: list[Tensor]) -> Forward:
         logits: Tensor = functional_call(model.module, named, (inputs,))
         return logits
 
-    return lambda inputs, masks: vmap(one_node)(arrays + masks, inputs)
+    def loss(inputs: Tensor, masks: list[Tensor], labels: Tensor) -> Tensor:
+        return objective(recipe, vmap(one_node)(arrays + masks, inputs), labels, weights, counts)
+
+    return Autograd(loss, [a.requires_grad_() for a in arrays[: len(model.parameters)]], recipe)

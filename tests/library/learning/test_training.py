@@ -16,7 +16,7 @@ from random_images import CPU, DEVICES, SHAPE, rows, trained
 
 def test_objective_by_hand():
     logits = torch.log(torch.tensor([[0.25, 0.75]]))
-    loss = objective(logits, torch.tensor([0]), torch.tensor([3.0, 1.0]), zeta=2.0)
+    loss = objective(Recipe(1, 1, 0, zeta=2.0), logits, torch.tensor([0]), torch.tensor([3.0, 1.0]))
     assert loss.item() == pytest.approx(3 * (1.386294 - 2 * 0.562335), abs=1e-5)
 
 
@@ -54,7 +54,7 @@ def test_a_stack_trains_as_the_plain_loop_does(name, device):
             node,
             start * (1 + node / 100),
             sampling_weights=np.array([1.0, 2.0, 1.0 + node]),
-            loss_weights=np.array([0.5, 1.0 + node / 4, 1.0]),
+            loss_weights=np.array([0.5, 1.0 + node / 4, 1.0]) if node != 1 else None,
             correction=torch.full_like(start[: model.trainable_size], node / 1000),
         )
         for node in range(5)

@@ -15,7 +15,7 @@ from fedshift.models import flat
 from fedshift.support import devices
 from fedshift.support.process_state import borrowed
 from fedshift_sim import simulate
-from fedshift_sim.batching import fused
+from fedshift_sim.batching import merging
 from fedshift_sim.batching.stacked import Trainer
 from gpu_check import agreement
 from gpu_check.federation import images
@@ -134,8 +134,10 @@ def test_a_library_that_lacks_memory_halves_the_stack(message, monkeypatch):
         Trainer, "_train_stack", lambda *a: (fail if len(a[1]) > 2 else train_stack)(*a)
     )
     assert [len(losses) for _, losses in trainer.train(jobs, recipe)] == [2, 2]
-    monkeypatch.setattr(fused, "_step", fail)
-    assert fused.fused_step(trainer, jobs, [1.0] * 4, recipe) is None
+    one_step = {"local_steps": 1}
+    monkeypatch.setattr(merging, "fused_step", fail)
+    unfused, plain = (agreement.outcome(one_step, CPU, stack) for stack in (2, 1))
+    assert max(agreement.gaps(unfused, plain)) < 1e-4
     assert "Lower --batch-size" in str(explained(RuntimeError(message)))
 
 
