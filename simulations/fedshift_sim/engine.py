@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from fedshift.data.checks.fingerprint import fingerprints
 from fedshift.data.deal.partition_files import partition_json
@@ -23,27 +23,18 @@ if TYPE_CHECKING:
     from fedshift_sim.pools.actors import ActorPool
 
 
-class Engine:
+class Engine(ExitStack):
     """`machine` says where to run. Flower and Ray are imported only once the data have loaded."""
 
     def __init__(self, machine: Settings, own_process: bool = False) -> None:
+        super().__init__()
         switch_off_telemetry()
         self.machine, self.forks = machine, may_fork(machine, own_process)
-        self._reporter: Reporter | None = None
-        self._cleanup = ExitStack()
         self._actors: ActorPool | None = None
         self._loaded: tuple[Settings, list[Site]] | None = None
         self._started: float | None = time.monotonic()
-
-    def __enter__(self) -> Self:
-        if self.forks and self.machine.report:
-            self._reporter = self._cleanup.enter_context(closing(Reporter()))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._cleanup:
-            if self._actors:
-                self._actors.close()
+        reports = self.forks and machine.report
+        self._report = self.enter_context(closing(Reporter())).write if reports else None
 
     def sites(self, settings: Settings) -> list[Site]:
         if self._loaded is None or self._loaded[0] != settings:
@@ -78,7 +69,7 @@ class Engine:
 
                 coordinator = Following(*parts)
                 coordinator.sites = sites
-            return coordinator.run(self._reporter.write if self._reporter else None)
+            return coordinator.run(self._report)
 
     def _pool(self, settings: Settings, sites: list[Site]) -> "Pool":
         machine = self.machine
@@ -86,9 +77,8 @@ class Engine:
         if free and self.forks:
             from fedshift_sim.pools.forks import ForkPool
 
-            forks = ForkPool(min(len(sites), settings.nodes_per_round, local_slots(machine)))
-            self._cleanup.callback(forks.close)
-            return forks
+            size = min(len(sites), settings.nodes_per_round, local_slots(machine))
+            return self.enter_context(closing(ForkPool(size)))
         if machine.workers == 0 or (free and is_brief(settings, sites)):
             from fedshift_sim.grid import InProcessPool
 
@@ -100,10 +90,10 @@ class Engine:
         from fedshift_sim.pools.actors import ActorPool
 
         if self._actors is None:
-            self._cleanup.enter_context(cluster.connected(self.machine))
+            self.enter_context(cluster.connected(self.machine))
         placement = cluster.place(self.machine, nodes, *cluster.resources(self.machine))
         if self._actors is None or self._actors.placement != placement:
             if self._actors:
                 self._actors.close()
-            self._actors = ActorPool(placement)
+            self._actors = self.enter_context(closing(ActorPool(placement)))
         return self._actors

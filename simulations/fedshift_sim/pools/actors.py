@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pickle import PicklingError
 from typing import Any
 
@@ -13,14 +14,14 @@ from fedshift.data.sites import Site
 from fedshift.errors import InputError, RunError
 from fedshift.support.plugins import Objects
 from fedshift_sim.pools.cluster import MOST_BYTES_IN_A_CALL, Placement
-from fedshift_sim.pools.remote import RemotePool, WorkerDiedError
+from fedshift_sim.pools.remote import Pending, WorkerDiedError, answered
 from fedshift_sim.worker import Answer, Call, Worker
 
 START_SECONDS, PATIENCE_SECONDS = 600, 2
 DEATHS = (RayActorError, ActorUnschedulableError, OutOfMemoryError)
 
 
-class ActorPool(RemotePool):
+class ActorPool:
     def __init__(self, placement: Placement) -> None:
         self.placement, self.size = placement, placement.actors
         self._remote: Any = ray.remote(Worker).options(
@@ -49,21 +50,16 @@ class ActorPool(RemotePool):
     def close(self) -> None:
         for actor in self.actors:
             ray.kill(actor)
+        self.actors, self._load_arguments = [], ()  # which frees the rows in the object store
 
-    def _share(self, arrays: dict[str, ArrayRecord], calls: int) -> Any:
-        size = calls * sum(record.count_bytes() for record in arrays.values())
-        return arrays if size < MOST_BYTES_IN_A_CALL else ray.put(arrays)
+    def answer(self, calls: dict[int, Call], arrays: dict[str, ArrayRecord]) -> list[Answer]:
+        size = len(calls) * sum(record.count_bytes() for record in arrays.values())
+        shared = arrays if size < MOST_BYTES_IN_A_CALL else ray.put(arrays)
+        return answered(calls, partial(self._send, shared), self._replace)
 
-    def _send(self, worker: int, call: Call, shared: Any) -> Any:
+    def _send(self, arrays: object, worker: int, call: Call) -> Pending:
         self._await_loading()
-        return self.actors[worker].answer.remote(call, shared)
-
-    def _receive(self, pending: Any) -> Answer:
-        try:
-            answer: Answer = ray.get(pending)
-        except DEATHS as error:
-            raise WorkerDiedError(str(error).strip().splitlines()[-1]) from None
-        return answer
+        return partial(_receive, self.actors[worker].answer.remote(call, arrays))
 
     def _replace(self, worker: int) -> None:
         """If a machine was lost there may be no room. Then a survivor takes this share too."""
@@ -110,6 +106,13 @@ class ActorPool(RemotePool):
             f"Ray found no room for {self.size} workers in {START_SECONDS} s. "
             "Lower --workers, or free the cluster."
         )
+
+
+def _receive(pending: "ray.ObjectRef[Answer]") -> Answer:
+    try:
+        return ray.get(pending)
+    except DEATHS as error:
+        raise WorkerDiedError(str(error).strip().splitlines()[-1]) from None
 
 
 def _machines() -> set[str]:

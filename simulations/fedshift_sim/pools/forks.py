@@ -17,11 +17,11 @@ from fedshift.data.sites import Site
 from fedshift.support.plugins import Objects
 from fedshift_sim.machine import preload, settle_as_a_worker
 from fedshift_sim.pools.child import Child
-from fedshift_sim.pools.remote import RemotePool, WorkerDiedError
+from fedshift_sim.pools.remote import Pending, WorkerDiedError, answered
 from fedshift_sim.worker import Answer, Call, Worker
 
 
-class ForkPool(RemotePool):
+class ForkPool:
     def __init__(self, size: int) -> None:
         self.size, self._worker = size, Worker()
         self._forks: list[Child] = []
@@ -39,24 +39,15 @@ class ForkPool(RemotePool):
         while self._forks:
             self._forks.pop().end()
 
-    def _share(self, arrays: dict[str, ArrayRecord], calls: int) -> bytes:
-        return pickle.dumps(arrays)
+    def answer(self, calls: dict[int, Call], arrays: dict[str, ArrayRecord]) -> list[Answer]:
+        return answered(calls, partial(self._send, pickle.dumps(arrays)), self._replace)
 
-    def _send(self, worker: int, call: Call, shared: bytes) -> Connection:
+    def _send(self, arrays: bytes, worker: int, call: Call) -> Pending:
         pipe = self._forks[worker].pipe
         with suppress(ConnectionError):  # its end shows when it is read
             pipe.send(call)
-            pipe.send_bytes(shared)
-        return pipe
-
-    def _receive(self, pending: Connection) -> Answer:
-        try:
-            answer: Answer | str = pending.recv()
-        except (EOFError, OSError):
-            raise WorkerDiedError("its process ended") from None
-        if isinstance(answer, str):
-            raise RuntimeError(f"A worker failed:\n{answer}")
-        return answer
+            pipe.send_bytes(arrays)
+        return partial(_receive, pipe)
 
     def _replace(self, worker: int) -> None:
         dead, self._forks[worker] = self._forks[worker], self._fork()
@@ -64,6 +55,16 @@ class ForkPool(RemotePool):
 
     def _fork(self) -> Child:
         return Child(partial(_serve, self._worker))
+
+
+def _receive(pipe: Connection) -> Answer:
+    try:
+        answer: Answer | str = pipe.recv()
+    except (EOFError, OSError):
+        raise WorkerDiedError("its process ended") from None
+    if isinstance(answer, str):
+        raise RuntimeError(f"A worker failed:\n{answer}")
+    return answer
 
 
 def _serve(worker: Worker, driver: Connection) -> None:
