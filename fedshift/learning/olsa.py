@@ -15,7 +15,8 @@ from scipy.special import softmax
 from torch import Tensor, nn
 
 from fedshift.errors import DivergedError
-from fedshift.support.arrays import Floats
+from fedshift.learning.batches import TrainingSet
+from fedshift.support.arrays import Features, Floats
 
 # For γ < 1 the loss grows as a power of 1/h. It is cut off where that power reaches e⁵.
 LARGEST_LOG_POWER = 5.0
@@ -94,31 +95,31 @@ def objective(
 
 def fit_olsa(
     model: nn.Module,
-    *,
-    source_x: Tensor,
-    source_y: Tensor,
-    target_x: Tensor,
-    source_probs: Tensor,
-    scale: float,
-    offset: Tensor,
-    pull: Tensor,
+    data: TrainingSet,
+    target_rows: Features | Tensor,
+    source_probs: Floats,
+    pull: Floats,
     settings: OlsaSettings,
     rng: np.random.Generator,
+    scale: float = 1.0,
+    offset: Floats | None = None,
 ) -> None:
     """Train `model` in place, with h = softmax(scale·model(x) + offset) over the held classes.
 
-    `source_probs` is the frozen source model on `source_x`, and `pull` the prior u that the
+    `source_probs` is the frozen source model on `data`, and `pull` the prior u that the
     weights are drawn toward. Both cover every class. The model is left in evaluation mode.
     """
     # Batch norm keeps its statistics: a skewed or tiny batch would spoil them.
     model.eval()
+    source_x, source_y = data.features, torch.from_numpy(data.labels)
     held, labels, counts = torch.unique(source_y, return_inverse=True, return_counts=True)
-    if len(held) < 2 or not len(target_x):
+    if len(held) < 2 or not len(target_rows):
         return
     held, labels = held.to(source_x.device), labels.to(source_x.device)
-    offset = offset.to(source_x)[held]
-    pull = _renormalised(pull.to(source_x)[held])
-    source_probs = _renormalised(source_probs.to(source_x)[:, held])
+    target_x = torch.as_tensor(target_rows, device=source_x.device)
+    shift = 0 if offset is None else source_x.new_tensor(offset)[held]
+    toward = _renormalised(source_x.new_tensor(pull)[held])
+    frozen = _renormalised(source_x.new_tensor(source_probs)[:, held])
     source_prior = counts.to(source_x) / len(labels)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(parameters, settings.lr, foreach=True)
@@ -126,14 +127,14 @@ def fit_olsa(
         source, target = (batch_of(x, settings.batch_size, rng) for x in (source_x, target_x))
         with _differentiable(model):
             outputs = model(torch.cat([source_x[source], target_x[target]]))
-        logits = scale * outputs[:, held] + offset
+        logits = scale * outputs[:, held] + shift
         loss = objective(
             logits[: len(source)],
             logits[len(source) :],
             source_y=labels[source],
-            source_probs=source_probs[source],
+            source_probs=frozen[source],
             source_prior=source_prior,
-            pull=pull,
+            pull=toward,
             settings=settings,
         )
         if not loss.isfinite():

@@ -1,7 +1,6 @@
 """OLSA at a node: fit the shared model to the node's own test rows, and keep the result."""
 
 import numpy as np
-import torch
 
 from fedshift.aggregation.sums import prefixed
 from fedshift.learning.olsa import OlsaSettings, fit_olsa
@@ -25,26 +24,17 @@ def olsa_arrays(node: Node, trained: TrainedModel, features: Features, cell: Cel
     source_probs = trained.corrected(trained.logits(data.features), own_mix)
     model = trained.model
     model.load(trained.shared)
-    as_tensor = trained.shared.new_tensor
-    fit_olsa(
-        model.module,
-        source_x=data.features,
-        source_y=torch.from_numpy(data.labels),
-        target_x=torch.from_numpy(features).to(model.device),
-        source_probs=as_tensor(source_probs),
-        scale=calibrator.inverse_temperature,
-        offset=as_tensor(np.array(calibrator.bias) + np.log(start)),
-        pull=as_tensor(pull),
-        settings=OlsaSettings(
-            steps=settings.olsa_steps,
-            lr=settings.olsa_lr,
-            gamma=settings.olsa_gamma,
-            lam=settings.olsa_lambda,
-            beta=settings.olsa_beta,
-            batch_size=settings.batch_size,
-        ),
-        rng=generator(settings.seed, node.name, "olsa"),
+    olsa = OlsaSettings(
+        steps=settings.olsa_steps,
+        lr=settings.olsa_lr,
+        gamma=settings.olsa_gamma,
+        lam=settings.olsa_lambda,
+        beta=settings.olsa_beta,
+        batch_size=settings.batch_size,
     )
+    rng = generator(settings.seed, node.name, "olsa")
+    scale, offset = calibrator.inverse_temperature, np.array(calibrator.bias) + np.log(start)
+    fit_olsa(model.module, data, features, source_probs, pull, olsa, rng, scale, offset)
     # The fitted output refers to `estimate`. The offset takes that out, so any later mix can go in.
     placement = {"held": data.counts > 0, "offset": np.log(start / estimate)}
     return prefixed("olsa", model.unpack(model.read())) | placement

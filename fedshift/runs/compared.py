@@ -1,11 +1,12 @@
 """comparison.json: a comparison's runs, and the settings that were asked for."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from fedshift.formats import Format
-from fedshift.runs.folder import RunFolder
+from fedshift.runs.folder import RunFolder, read_record
 from fedshift.runs.records import Summary
 from fedshift.runs.totals import by_rows
 from fedshift.settings import Settings
@@ -46,6 +47,10 @@ class Comparison(BaseModel):
     earlier: list[ComparedRun] = []  # in the folder, but not asked for this time
     baseline: str | None = None  # the name or label of the rows that all others are paired with
     average: Average = "sites"
+
+
+def read_comparison(folder: Path) -> Comparison:
+    return read_record(folder / COMPARISON, Comparison, Format.COMPARISON)
 
 
 def summary_of(folder: RunFolder, average: Average) -> Summary:

@@ -8,9 +8,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from fedshift.errors import InputError
-from fedshift.formats import Format
-from fedshift.runs.folder import LOCK, RunFolder, read_record
-from fedshift.settings import Model, dashed
+from fedshift.runs.folder import LOCK, RunFolder
+from fedshift.settings import dashed
 from fedshift.support.spelling import shown_value
 
 
@@ -20,10 +19,6 @@ def claimed(record: Path) -> AbstractContextManager[None]:
     if not record.is_file() and out.is_dir() and any(e.name != LOCK for e in out.iterdir()):
         raise InputError(f"{out} holds other files. Choose a new or empty --out.")
     return RunFolder(out).locked()
-
-
-def earlier(record: Path, model: type[Model], kind: Format) -> Model | None:
-    return read_record(record, model, kind) if record.is_file() else None
 
 
 def check_same(before: Mapping[str, object], now: Mapping[str, object], subject: str) -> None:

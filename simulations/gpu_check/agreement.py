@@ -126,16 +126,8 @@ def _adapted(federation: Federation, start: Tensor) -> Tensor:
 
     model, (source, target) = federation.model, (m.data for m in federation.members[:2])
     model.load(start)
-    fit_olsa(
-        model.module,
-        source_x=source.features,
-        source_y=torch.from_numpy(source.labels),
-        target_x=target.features,
-        source_probs=start.new_tensor(model.logits(source.features)).softmax(1),
-        scale=1.0,
-        offset=start.new_zeros(CLASSES),
-        pull=start.new_tensor(uniform(CLASSES)),
-        settings=OlsaSettings(federation.settings.olsa_steps, 1e-3, 1.0, 0.1, 0.1, 8),
-        rng=np.random.default_rng(0),
-    )
+    probs = torch.from_numpy(model.logits(source.features)).float().softmax(1).numpy()
+    olsa = OlsaSettings(federation.settings.olsa_steps, 1e-3, 1.0, 0.1, 0.1, 8)
+    rng = np.random.default_rng(0)
+    fit_olsa(model.module, source, target.features, probs, uniform(CLASSES), olsa, rng)
     return model.read()

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fedshift.formats import Format
 from fedshift.report.comparison.results import csv_rows, group_tables, selection_tables
 from fedshift.report.comparison.rows import Group, read_groups
 from fedshift.report.facts import Run, dataset_name, setting_text
@@ -13,8 +12,8 @@ from fedshift.report.figures.mixes import mixes_plot
 from fedshift.report.figures.scores import curves_plot, periods_plot, spread_plot
 from fedshift.report.page import Plot, Section, write_page
 from fedshift.report.table import Table, counted, write_tables
-from fedshift.runs.compared import COMPARISON, Comparison
-from fedshift.runs.folder import PERIOD_ERRORS, RunFolder, read_record
+from fedshift.runs.compared import read_comparison
+from fedshift.runs.folder import PERIOD_ERRORS, RunFolder
 from fedshift.settings import dashed
 from fedshift.support.arrays import Floats
 from fedshift.support.files import csv_text, slug, write_atomically
@@ -22,7 +21,7 @@ from fedshift.support.files import csv_text, slug, write_atomically
 
 def write_comparison_report(path: Path, page: bool = True) -> list[Table]:
     """Tabulate whichever of the runs have finished, and return the tables."""
-    comparison = read_record(path / COMPARISON, Comparison, Format.COMPARISON)
+    comparison = read_comparison(path)
     groups = read_groups(path, comparison.runs, comparison.average)
     selection = selection_tables(path, comparison)
     tables = [table for group in groups for table in group_tables(group, comparison)]

@@ -24,6 +24,7 @@ from fedshift.settings import Settings, dashed
 from fedshift.settings.groups import Data, Protection, Training, names
 
 THE_BASELINES = names(Data, Training, Protection) - {"data_dir", "seed"}
+IN_TITLES = ("skew", "train_alpha", "test_alpha", "classes_per_node", "periods", "period_rows")
 
 
 @dataclass(frozen=True)
@@ -149,21 +150,14 @@ def _titles(groups: Sequence[Sequence[Row]]) -> list[str]:
 
 
 def _title(rows: Sequence[Row]) -> str:
-    settings = rows[0].runs[0].settings
+    settings = rows[0].asked
     nodes = next((summary.nodes for row in rows for summary in row.summaries), settings.nodes)
     words = [dataset_name(settings)]
     if rows[0].runs[0].dealt:
         words.append(Path(settings.partition or settings.scenario).name)
     words += [
         f"{name.replace('_', ' ')} {getattr(settings, name)}"
-        for name in (
-            "skew",
-            "train_alpha",
-            "test_alpha",
-            "classes_per_node",
-            "periods",
-            "period_rows",
-        )
+        for name in IN_TITLES
         if name in (*settings.model_dump(exclude_defaults=True), *rows[0].runs[0].swept)
     ]
     words += [counted(nodes, "site")] + ["one common test set"] * settings.common_test

@@ -9,17 +9,13 @@ import pandas as pd
 
 from fedshift.cli.options import given_values
 from fedshift.errors import InputError
-from fedshift.formats import Format
 from fedshift.report.comparison.results import csv_rows
-from fedshift.runs.compared import COMPARISON, Comparison
-from fedshift.runs.folder import read_record
+from fedshift.runs.compared import read_comparison
 from fedshift.runs.handover import named
 from fedshift.support import plugins
 from fedshift.support.process_state import borrowed
 from fedshift.support.systems import refuse_windows
 from fedshift_sim.api import AnyPath, as_path
-from fedshift_sim.comparing.folder import defaults_in
-from fedshift_sim.comparing.plan import plan
 from fedshift_sim.comparing.progress import Silent
 from fedshift_sim.comparing.running import run_comparison
 from fedshift_sim.interrupts import InterruptedRun
@@ -58,12 +54,11 @@ def compare(
         flags["dataset"] = data["dataset"]
     try:
         with plugins.handing(objects):
-            folder = run_comparison(plan(stored, flags, defaults_in(path)), path, Silent())
+            folder = run_comparison(stored, flags, path, Silent())
     except InterruptedRun as stop:
         stop.add_note(f"To go on, repeat the call with out={str(stop)!r}.")
         raise
-    runs = read_record(folder / COMPARISON, Comparison, Format.COMPARISON).runs
-    header, *rows = csv_rows(folder, runs)
+    header, *rows = csv_rows(folder, read_comparison(folder).runs)
     results = pd.DataFrame(rows, columns=header)
     results.attrs["folder"] = str(folder)
     return results

@@ -51,9 +51,7 @@ def compare(config: Path | None, out: Path | None, **flags: Any) -> None:
         return
 
     with resumable("repeat the command with --out"):
-        from fedshift_sim.comparing.folder import defaults_in
-        from fedshift_sim.comparing.plan import plan
         from fedshift_sim.comparing.progress import Terminal
         from fedshift_sim.comparing.running import run_comparison
 
-        run_comparison(plan(stored, given, defaults_in(out)), out, Terminal(), own_process=True)
+        run_comparison(stored, given, out, Terminal(), own_process=True)

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from fedshift.formats import Format
-from fedshift.runs.compared import COMPARISON, OWN, ComparedRun, Comparison, flat
+from fedshift.runs.compared import COMPARISON, OWN, ComparedRun, Comparison, flat, read_comparison
 from fedshift.runs.folder import RunFolder
 from fedshift.runs.resuming import resumed_settings
 from fedshift.settings import Settings
 from fedshift.settings.groups import Hardware, Output, names
 from fedshift.support.files import file_stem, slug
-from fedshift_sim.continuing import check_same, earlier
+from fedshift_sim.continuing import check_same
 
 # They say where and how fast a run goes, so they may change between calls.
 MACHINE_SETTINGS = {"data_dir", *names(Hardware, Output)}
@@ -22,10 +21,8 @@ def folder_name(run: ComparedRun) -> str:
     return f"{file_stem(slug(' '.join(words)))}{size}-seed{run.settings.seed}"
 
 
-def defaults_in(out: Path | None) -> int | None:
-    """The settings format whose defaults the comparison in `out` began with, if there is one."""
-    before = earlier(out / COMPARISON, Comparison, Format.COMPARISON) if out else None
-    return before.defaults if before else None
+def begun_in(out: Path | None) -> Comparison | None:
+    return read_comparison(out) if out and (out / COMPARISON).is_file() else None
 
 
 def unfinished(comparison: Comparison, out: Path | None) -> list[ComparedRun]:
@@ -55,8 +52,7 @@ def prepare(comparison: Comparison, out: Path) -> None:
 
 def _carry_over(comparison: Comparison, out: Path) -> set[str]:
     """Take over the earlier runs that got anywhere with the same code. Returns their folders."""
-    before = earlier(out / COMPARISON, Comparison, Format.COMPARISON)
-    if not before:
+    if not (before := begun_in(out)):
         return set()
     worked = {
         run.folder: run

@@ -23,12 +23,7 @@ from fedshift.runs.compared import (
     Comparison,
     data_key,
 )
-from fedshift.runs.defaults import (
-    check_plugins,
-    method_of,
-    own_option_names,
-    resolve,
-)
+from fedshift.runs.defaults import check_plugins, method_of, own_option_names, resolve
 from fedshift.runs.defaults.usual import usual_defaults
 from fedshift.settings import (
     Settings,

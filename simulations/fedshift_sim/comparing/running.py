@@ -1,7 +1,8 @@
 """Running a planned comparison, on lanes or on one engine. Either is started once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from fedshift.data.checks.fingerprint import fingerprints
 from fedshift.errors import DivergedError, FedshiftError, InputError, RunError
@@ -13,8 +14,9 @@ from fedshift.runs.resuming import check_data
 from fedshift.runs.selection import selected
 from fedshift.settings import DATASETS
 from fedshift.tracking import check_installed
-from fedshift_sim.comparing.folder import prepare, unfinished
+from fedshift_sim.comparing.folder import begun_in, prepare, unfinished
 from fedshift_sim.comparing.lanes import Lanes, packed
+from fedshift_sim.comparing.plan import plan
 from fedshift_sim.comparing.progress import Silent
 from fedshift_sim.comparing.spreading import lanes_for, lanes_pay
 from fedshift_sim.comparing.warming import warm_up
@@ -27,13 +29,20 @@ Outcomes = Iterator[tuple[ComparedRun, FedshiftError | None]]
 
 
 def run_comparison(
-    planned: Comparison, out: Path | None, display: Silent, own_process: bool = False
+    stored: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    out: Path | None,
+    display: Silent,
+    own_process: bool = False,
 ) -> Path:
     """Run what has not finished, write the tables, and return the folder."""
+    before = begun_in(out)
+    planned = plan(stored, flags, before.defaults if before else None)
     for run in planned.runs:
         check_installed(run.settings)
     with Engine(planned.shared) as engine:
-        _check_data(planned, out, engine)
+        if out and before:
+            _check_data(before, planned, out, engine)
         lanes = _lanes(planned, out, engine, own_process)
         out = out or fresh_path("compare")
         with claimed(out / COMPARISON):
@@ -59,15 +68,22 @@ def run_comparison(
     return out
 
 
-def _check_data(planned: Comparison, out: Path | None, engine: Engine) -> None:
-    """A finished run on the user's data must not pass for one on their edited rows."""
-    own = [run for run in planned.runs + planned.trials if run.settings.dataset not in DATASETS]
-    done = [run for run in own if out and RunFolder(out / run.folder).finished]
-    for dataset, run in {run.settings.dataset: run for run in done}.items():
-        assert out is not None
+def _check_data(before: Comparison, planned: Comparison, out: Path, engine: Engine) -> None:
+    """No run may join those that finished on the user's files, once these are edited."""
+    asked = {(run.settings.dataset, run.settings.partition) for run in planned.runs}
+    done = {
+        (run.settings.dataset, run.settings.partition): run
+        for run in before.earlier + before.runs + before.trials
+        if RunFolder(out / run.folder).finished
+    }
+    for dataset, partition in asked & done.keys():
+        if dataset in DATASETS and not Path(partition or "").is_file():
+            continue
+        run, source = done[dataset, partition], partition if dataset in DATASETS else dataset
+        settings = run.settings.model_copy(update={"data_dir": planned.shared.data_dir})
         try:
-            now = fingerprints(engine.sites(run.settings))
-            check_data(RunFolder(out / run.folder), now, dataset)
+            now = fingerprints(engine.sites(settings))
+            check_data(RunFolder(out / run.folder), now, str(source))
         except InputError as error:
             raise InputError(f"{error} For other data, choose another --out.") from None
 

@@ -20,11 +20,9 @@ from fedshift.learning.batches import TrainingSet
 from fedshift.learning.training import Job, Recipe, train
 from fedshift.models.flat import FlatModel, fresh_model
 from fedshift.settings import DATASETS, Calibration, suggestion, user_path
-from fedshift.shift.cell import Cell
-from fedshift.shift.estimators import find_estimator
 from fedshift.shift.quantifier import Quantifier
 from fedshift.shift.weights import shares
-from fedshift.support.arrays import Floats, Ints
+from fedshift.support.arrays import Features, Floats, Ints
 from fedshift.support.devices import choose_device
 from fedshift.support.seeds import derive_seed, generator
 from fedshift_sim.studies.settings import StudySettings
@@ -93,6 +91,13 @@ class Source:
             raise DivergedError(f"Training diverged at a learning rate of {lr:g}. Lower it.")
         return vector.clone()
 
+    def encoded(self, rows: Rows) -> Features:
+        return encode(rows, self.schema, self.settings.device)
+
+    def calibrated(self, validation_logits: Floats, kind: Calibration) -> Quantifier:
+        """Its probabilities refer to the source's prior."""
+        return Quantifier.calibrated(validation_logits, self.validation.labels, self.prior, kind)
+
 
 @dataclass(frozen=True)
 class Bench:
@@ -123,37 +128,6 @@ class Bench:
         training = TrainingSet.of(features, rows.labels, self.classes, device)
         model = fresh_model(settings.model, schema.shape, self.classes, seed, device)
         return Source(settings, seed, schema, training, validation, model)
-
-
-@dataclass(frozen=True)
-class Posteriors:
-    """A classifier's output under the source's prior, calibrated on the validation rows."""
-
-    quantifier: Quantifier
-    validation_logits: Floats
-    target_logits: Floats
-
-    @classmethod
-    def of(
-        cls, source: Source, kind: Calibration, validation: Floats, target: Floats
-    ) -> "Posteriors":
-        labels = source.validation.labels
-        return cls(
-            Quantifier.calibrated(validation, labels, source.prior, kind), validation, target
-        )
-
-    @property
-    def validation(self) -> Floats:
-        return self.quantifier.calibrator.probs(self.validation_logits)
-
-    @property
-    def target(self) -> Floats:
-        return self.quantifier.calibrator.probs(self.target_logits)
-
-    def estimate(self, estimator: str, rows: Ints | slice = slice(None)) -> Floats:
-        return self.quantifier.using(find_estimator(estimator, {})).prior(
-            Cell(self.target_logits[rows])
-        )
 
 
 def ratio_error(estimated: Floats, true: Floats, source_prior: Floats) -> float:

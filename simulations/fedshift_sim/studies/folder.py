@@ -12,10 +12,10 @@ from pydantic import BaseModel
 from fedshift.formats import Format
 from fedshift.report.page import Section, write_page
 from fedshift.report.table import Table, write_tables
-from fedshift.runs.folder import RunFolder
+from fedshift.runs.folder import RunFolder, read_record
 from fedshift.settings import dashed
 from fedshift.support.files import csv_text, write_atomically
-from fedshift_sim.continuing import check_same, claimed, earlier
+from fedshift_sim.continuing import check_same, claimed
 from fedshift_sim.studies.settings import StudySettings
 
 STUDY = "study.json"
@@ -61,6 +61,8 @@ class StudyFolder:
 def open_study(settings: StudySettings, out: Path) -> Iterator[StudyFolder]:
     now = settings.model_dump(exclude=FREE_SETTINGS)
     with claimed(out / STUDY):
-        record = earlier(out / STUDY, StudyRecord, Format.STUDY) or StudyRecord(settings=now)
+        record = StudyRecord(settings=now)
+        if (out / STUDY).is_file():
+            record = read_record(out / STUDY, StudyRecord, Format.STUDY)
         check_same(record.settings, now, f"The study in {out}")
         yield StudyFolder(out, record)

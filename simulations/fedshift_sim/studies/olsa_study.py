@@ -11,25 +11,18 @@ import numpy as np
 import torch
 from scipy.special import softmax
 
-from fedshift.data.inputs import encode
 from fedshift.errors import InputError
 from fedshift.learning.metrics import accuracy, macro_f1
 from fedshift.learning.olsa import OlsaSettings, class_weights, fit_olsa
 from fedshift.settings import Calibration, validated
-from fedshift.shift.estimators import ESTIMATORS
-from fedshift.shift.likelihood import correct, uniform
+from fedshift.shift.cell import Cell
+from fedshift.shift.estimators import ESTIMATORS, find_estimator
+from fedshift.shift.likelihood import uniform
 from fedshift.shift.weights import floored, shares
 from fedshift.support.arrays import Floats, Ints
 from fedshift.support.seeds import derive_seed, generator
 from fedshift_sim.studies import olsa_report
-from fedshift_sim.studies.bench import (
-    Bench,
-    Posteriors,
-    counts_of,
-    draw_apart,
-    mostly_one,
-    ratio_error,
-)
+from fedshift_sim.studies.bench import Bench, counts_of, draw_apart, mostly_one, ratio_error
 from fedshift_sim.studies.folder import Row, open_study
 from fedshift_sim.studies.settings import OlsaStudySettings
 
@@ -71,22 +64,21 @@ class Draw:
         counts = counts_of(uniform(bench.classes), settings.test_rows, 1, rng)
         (target,) = draw_apart(bench.splits[1], [counts], rng)
         self._target_labels = target.labels
-        device = source.model.device
         self.features = {
-            part: torch.from_numpy(encode(rows, source.schema, settings.device)).to(device)
-            for part, rows in (("validation", source.validation), ("target", target))
+            "validation": source.encoded(source.validation),
+            "target": source.encoded(target),
         }
         self.start = source.fit(source.model.read(), settings.predictor_steps, settings.lr)
         self.source_probs = softmax(source.model.logits(source.training.features), axis=1)
         self.logits = {part: source.model.logits(x) for part, x in self.features.items()}
-        self.posteriors = {
-            kind: Posteriors.of(source, kind, **self.logits) for kind in CALIBRATIONS
+        self.quantifiers = {
+            k: source.calibrated(self.logits["validation"], k) for k in CALIBRATIONS
         }
 
     def search(self) -> list[Row]:
         """Each method's best settings on the validation rows, weighted by one fixed MLLS ratio."""
         labels = self.source.validation.labels
-        ratio = self.posteriors["bcts"].estimate("mlls") / np.bincount(labels)
+        ratio = self._estimate("bcts", "mlls") / np.bincount(labels)
 
         def best(choices: Iterable[Choice]) -> Choice:
             return best_on_validation(
@@ -106,7 +98,7 @@ class Draw:
         outputs, labels = self._outputs(choice, "target"), self._target_labels
         prior = self.source.prior
         if choice.calibration:
-            estimated = self.posteriors[choice.calibration].estimate(choice.method)
+            estimated = self._estimate(choice.calibration, choice.method)
         elif choice.lam is not None:
             h, p, u = map(torch.from_numpy, (softmax(outputs, axis=1), prior, uniform(len(prior))))
             estimated = prior * class_weights(h, p, u, choice.lam).numpy()
@@ -118,15 +110,17 @@ class Draw:
             "weight_error": ratio_error(estimated, shares(np.bincount(labels)), prior),
         }
 
+    def _estimate(self, calibration: Calibration, estimator: str) -> Floats:
+        quantifier = self.quantifiers[calibration].using(find_estimator(estimator, {}))
+        return quantifier.prior(Cell(self.logits["target"]))
+
     def _outputs(self, choice: Choice, part: Part) -> Floats:
         """Logits, or probabilities where the output is corrected."""
         source, settings = self.source, self.settings
         if choice.calibration:
-            posteriors = self.posteriors[choice.calibration]
-            estimated = floored(posteriors.estimate(choice.method))
+            estimated = floored(self._estimate(choice.calibration, choice.method))
             if not choice.retrain:
-                reference = posteriors.validation.mean(axis=0)
-                return correct(getattr(posteriors, part), reference, estimated)
+                return self.quantifiers[choice.calibration].corrected(self.logits[part], estimated)
             weights = estimated / source.prior
             source.fit(self.start, settings.olsa_steps, settings.olsa_lr, weights=weights)
         elif choice.gamma is not None and choice.lam is not None:
@@ -137,23 +131,12 @@ class Draw:
 
     def _fit_olsa(self, gamma: float, lam: float, adm: bool) -> None:
         """The published form: from the source model as it is, toward the uniform prior."""
-        source, settings, classes = self.source, self.settings, len(self.source.prior)
+        source, settings, target = self.source, self.settings, self.features["target"]
+        steps, lr, beta = settings.olsa_steps, settings.olsa_lr, settings.olsa_beta
+        olsa = OlsaSettings(steps, lr, gamma, lam, beta, settings.batch_size, adm)
+        pull, rng = np.ones(len(source.prior)), generator(source.seed, "olsa")
         source.model.load(self.start)
-        fit_olsa(
-            source.model.module,
-            source_x=source.training.features,
-            source_y=torch.from_numpy(source.training.labels).to(source.model.device),
-            target_x=self.features["target"],
-            source_probs=self.start.new_tensor(self.source_probs),
-            scale=1.0,
-            offset=self.start.new_zeros(classes),
-            pull=self.start.new_ones(classes),
-            settings=OlsaSettings(
-                settings.olsa_steps, settings.olsa_lr, gamma, lam, settings.olsa_beta,
-                settings.batch_size, adm,
-            ),
-            rng=generator(source.seed, "olsa"),
-        )  # fmt: skip
+        fit_olsa(source.model.module, source.training, target, self.source_probs, pull, olsa, rng)
 
 
 def best_on_validation(
@@ -174,10 +157,8 @@ def run(values: dict[str, Any], out: Path) -> None:
         return draw(shift, derive_seed(100, "search", str(shift))).search()
 
     def scores(shift: Shift, seed: int, chosen: list[Row]) -> list[Row]:
-        drawn, place = (
-            draw(shift, derive_seed(seed, str(shift))),
-            {"shift": str(shift), "seed": seed},
-        )
+        drawn = draw(shift, derive_seed(seed, str(shift)))
+        place = {"shift": str(shift), "seed": seed}
         return [place | choice | drawn.score(Choice(**choice)) for choice in chosen]
 
     rows: list[Row] = []

@@ -1,27 +1,27 @@
 """The VRLS poster's single-node experiment: how far each estimator's ratio is from the truth."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedshift.data.inputs import encode
+from fedshift.data.sites import Rows
 from fedshift.settings import validated
 from fedshift.shift.cell import Cell
+from fedshift.shift.estimators import find_estimator
 from fedshift.shift.likelihood import total_variation, uniform
 from fedshift.shift.quantifier import Quantifier
 from fedshift.shift.weights import shares
-from fedshift.support.arrays import Floats, Ints
+from fedshift.support.arrays import Floats
 from fedshift.support.seeds import generator
 from fedshift_sim.studies import ratio_report
-from fedshift_sim.studies.bench import Bench, Posteriors, mostly_one, ratio_error
+from fedshift_sim.studies.bench import Bench, Source, mostly_one, ratio_error
 from fedshift_sim.studies.folder import Row, open_study
 from fedshift_sim.studies.settings import RatioStudySettings
 
-# By method and ζ: the prior estimated from some positions among the test rows.
-Estimators = dict[tuple[str, float | None], Callable[[Ints], Floats]]
+# By method and ζ: a quantifier, and its predictor's logits for all test rows.
+Estimators = dict[tuple[str, float | None], tuple[Quantifier, Floats]]
 
 
 def run(values: dict[str, Any], out: Path) -> None:
@@ -40,9 +40,8 @@ def _errors(bench: Bench, settings: RatioStudySettings, mix: str, seed: int) -> 
     """One source's mean errors. Every estimator sees the same test sets."""
     classes, labels = bench.classes, bench.splits[1].labels
     skewed = mostly_one(settings.skew, classes, generator(seed, "skew"))
-    prior, estimators = _train(
-        bench, settings, skewed if mix == "skewed" else uniform(classes), seed
-    )
+    source = bench.source(skewed if mix == "skewed" else uniform(classes), seed)
+    prior, estimators = source.prior, _trained(source, bench.splits[1], settings)
     supply = np.bincount(labels)
     cases = {(alpha, settings.test_rows) for alpha in [*settings.test_alphas, settings.test_alpha]}
     cases |= {(settings.test_alpha, size) for size in settings.test_sizes}
@@ -52,8 +51,9 @@ def _errors(bench: Bench, settings: RatioStudySettings, mix: str, seed: int) -> 
         wanted = rng.dirichlet(np.full(len(supply), alpha), settings.trials)[:, labels]
         samples = [rng.choice(len(labels), size, p=shares(w / supply[labels])) for w in wanted]
         truths = [shares(np.bincount(labels[sample], minlength=classes)) for sample in samples]
-        for (method, zeta), estimator in estimators.items():
-            pairs = list(zip(map(estimator, samples), truths, strict=True))
+        for (method, zeta), (quantifier, logits) in estimators.items():
+            estimates = [quantifier.prior(Cell(logits[sample])) for sample in samples]
+            pairs = list(zip(estimates, truths, strict=True))
             rows.append(
                 {
                     "source": mix,
@@ -69,28 +69,18 @@ def _errors(bench: Bench, settings: RatioStudySettings, mix: str, seed: int) -> 
     return rows
 
 
-def _train(
-    bench: Bench, settings: RatioStudySettings, prior: Floats, seed: int
-) -> tuple[Floats, Estimators]:
+def _trained(source: Source, test_rows: Rows, settings: RatioStudySettings) -> Estimators:
     """A predictor for each ζ, from the same weights and batches. ζ = 0 serves the baselines."""
-    source = bench.source(prior, seed)
-    model, start = source.model, source.model.read().clone()
-    test = encode(bench.splits[1], source.schema, settings.device)
+    model, start, test = source.model, source.model.read().clone(), source.encoded(test_rows)
     estimators: Estimators = {}
     for zeta in sorted({0.0, settings.zeta, *settings.zetas}):
         source.fit(start, settings.predictor_steps, settings.lr, zeta)
         logits = model.logits(test)
-        quantifier = Quantifier.vrls(model.logits(source.training.features))
-        estimators["VRLS", zeta] = partial(_vrls, quantifier, logits)
+        estimators["VRLS", zeta] = Quantifier.vrls(model.logits(source.training.features)), logits
         if zeta == 0:
-            held_out = model.logits(encode(source.validation, source.schema, settings.device))
-            plain = Posteriors.of(source, "none", held_out, logits)
-            calibrated = Posteriors.of(source, "bcts", held_out, logits)
-            estimators["MLLS", None] = partial(plain.estimate, "mlls")
-            estimators["MLLS + BCTS", None] = partial(calibrated.estimate, "mlls")
-            estimators["BBSE", None] = partial(plain.estimate, "bbse")
-    return source.prior, estimators
-
-
-def _vrls(quantifier: Quantifier, logits: Floats, rows: Ints) -> Floats:
-    return quantifier.prior(Cell(logits[rows]))
+            held_out = model.logits(source.encoded(source.validation))
+            plain = source.calibrated(held_out, "none")
+            estimators["MLLS", None] = plain, logits
+            estimators["MLLS + BCTS", None] = source.calibrated(held_out, "bcts"), logits
+            estimators["BBSE", None] = plain.using(find_estimator("bbse", {})), logits
+    return estimators

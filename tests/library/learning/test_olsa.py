@@ -10,6 +10,7 @@ from scipy.special import softmax
 from torch import nn
 
 from fedshift.errors import DivergedError
+from fedshift.learning.batches import TrainingSet
 from fedshift.learning.olsa import (
     OlsaSettings,
     class_weights,
@@ -163,15 +164,14 @@ def test_theorem_1_the_unlabelled_terms_cancel_at_the_true_weights(gamma):
     assert abs(risk([1, 1, 1], 0.9) - risk([1, 1, 1], 0)) > 1e-3
 
 
-def adapt(model, source_x, source_y, target_x, settings=SETTINGS, seed=0, **changes):
+def adapt(model, source_x, source_y, target_x, settings=SETTINGS, seed=0, pull=None, offset=None):
     with torch.no_grad():
-        source_probs = model.eval()(source_x).softmax(1)
-    classes = source_probs.shape[1]
-    given = {"scale": 1.0, "offset": torch.zeros(classes), "pull": torch.ones(classes)} | changes
-    fit_olsa(
-        model, source_x=source_x, source_y=torch.as_tensor(source_y), target_x=target_x,
-        source_probs=source_probs, settings=settings, rng=np.random.default_rng(seed), **given,
-    )  # fmt: skip
+        probs = model.eval()(source_x).softmax(1).numpy()
+    classes = probs.shape[1]
+    data = TrainingSet.of(source_x.numpy(), np.array(source_y), classes, source_x.device)
+    pull = np.ones(classes) if pull is None else pull
+    rng = np.random.default_rng(seed)
+    fit_olsa(model, data, target_x, probs, pull, settings, rng, offset=offset)
     return model
 
 
@@ -201,9 +201,9 @@ def test_a_node_that_lacks_a_class_does_not_forget_it():
     target_x, target_y = blobs(rng, [-4, 0, 4], [30, 30, 30])
     model = line_model([-4.0, 0.0, 4.0], [-8.0, 0.0, -8.0])
     before = model(target_x).softmax(1).detach().numpy()
-    offset = torch.tensor([0, 0, -torch.inf])
+    offset = np.array([0, 0, -np.inf])
     adapt(model, source_x, source_y, target_x, replace(SETTINGS, steps=50), offset=offset)
-    logits = (model(target_x) + offset).detach().numpy()
+    logits = model(target_x).detach().numpy() + offset
     after = keep_absent_classes(before, logits, np.array([True, True, False]))
     assert after[:, 2] == pytest.approx(before[:, 2])
     assert np.abs(after - before).max() > 1e-3
@@ -226,7 +226,7 @@ def images(rows):
 )
 def test_tiny_sites_stay_finite_and_keep_batch_norm_statistics(labels, target_rows, learns):
     start, model = (build_model("cnn-bn", (1, 4, 4), 3, seed=0) for _ in range(2))
-    settings, pull = replace(SETTINGS, gamma=0.8), torch.tensor([0.0, 1.0, 0.0])
+    settings, pull = replace(SETTINGS, gamma=0.8), np.array([0.0, 1.0, 0.0])
     adapt(model, images(len(labels)), labels, images(target_rows), settings, pull=pull)
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     assert all(map(torch.equal, start.buffers(), model.buffers()))

@@ -154,8 +154,21 @@ def test_only_the_edited_rows_run_again(edit, tmp_path):
 
 def test_edited_rows_are_refused(tmp_path):
     x = np.random.default_rng(0).normal(size=(100, 2))
-    same = SHORT | {"methods": "fedavg", "out": tmp_path}
+    same = SHORT | {"methods": "fedavg", "lr": 0.1, "out": tmp_path}
     first = compare((x, x[:, 0] > 0), **same)
     assert compare((x, x[:, 0] > 0), **same).equals(first)
-    with pytest.raises(InputError, match=r"rows changed.*another --out"):
-        compare((x, x[:, 1] > 0), **same)
+    for more in ({}, {"lr": [0.1, 0.3]}, {"methods": "scaffold"}, {"seed": 5}):
+        with pytest.raises(InputError, match=r"rows changed.*another --out"):
+            compare((x, x[:, 1] > 0), **same | more)
+
+
+def test_an_edited_partition_is_refused(tmp_path):
+    def call(cut):
+        train = {"a": [*range(cut)], "b": [*range(cut, 100)]}
+        (tmp_path / "dealt.json").write_text(json.dumps({"train": train, "test": [100, 101]}))
+        dealt = {"partition": str(tmp_path / "dealt.json"), "calibration": "none"}
+        return compare(methods="fedavg", out=tmp_path / "out", **QUICK | dealt)
+
+    assert call(50).equals(call(50))
+    with pytest.raises(InputError, match=r"dealt\.json .*rows changed"):
+        call(60)
