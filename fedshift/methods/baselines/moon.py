@@ -1,6 +1,7 @@
 """MOON (Li, He and Song, 2021): a contrastive loss on features.
 
 It draws a row's features toward the shared model's, and away from those of the site's last model.
+They are what the last layer takes in: the paper's projection head is left out.
 """
 
 from torch import Tensor
