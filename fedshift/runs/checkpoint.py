@@ -37,6 +37,7 @@ class Progress(BaseModel):
     censuses: dict[bool, list[list[float]]] = {}  # of a masked run, which must not count again
     backtest: Backtest | None = None
     accepted: dict[str, int] = {}
+    concluded: list[str] = []  # those that took `after_training`, as a round after the last
     dropped: dict[str, int] = {}
 
 

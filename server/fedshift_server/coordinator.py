@@ -204,7 +204,7 @@ class Coordinator:
             self._step()  # sites will answer again about another model
 
     def _after_training(self) -> None:
-        """It is in no checkpoint, so a run that resumes or goes on takes it afresh."""
+        """Its result is in no checkpoint, so a run that resumes or goes on takes it afresh."""
         rounds, members, query = self.rounds, self.federation.labelled(), queries.AFTER_TRAINING
         number, census = self.progress.round + 1, self.estimation.census.parts()
         told = Instruction(round=number, lr=self.settings.lr, census=census)
@@ -213,6 +213,8 @@ class Coordinator:
             self.federation.query(query, told, members, rounds.records(len(members)), kept),
             lambda _, content: query.checked(protocol.sums_of(content), {}, exact=True),
         )
+        self.progress.concluded = [member.name for member in senders]
+        self._checkpoint()  # for a site that misses the end
         rounds.conclude(number, total, senders, len(members))
 
     def _round(self, number: int) -> RoundRecord:

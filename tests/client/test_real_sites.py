@@ -194,13 +194,23 @@ def test_rows_of_another_shape_are_a_misfit():
     assert list(misfits(told_by(sites)[0])) == ["a"]
 
 
-def test_a_site_that_was_away_at_the_end_gets_the_same_answer_later(tmp_path, no_pages):
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"method": "fedbn", "model": "mlp-bn"},
+        {"method": "ccvr", "set": ["samples=50"]},  # its last step changes the shared model
+        {"method": "fedrod"},  # and these two's, the site's own
+        {"method": "fedbabu"},
+    ],
+    ids=lambda given: given["method"],
+)
+def test_a_site_that_was_away_at_the_end_gets_the_same_answer_later(tmp_path, no_pages, method):
     def leave(name, message):
         if message.metadata.message_type == queries.FINISH.kind and name == "c":
             shutil.copytree(sites.folder("c"), tmp_path / "as it left")
 
     sites = clinics(tmp_path, leave)
-    run = sites.train(**QUICK | {"method": "fedbn", "model": "mlp-bn", "adapt": "prior"})
+    run = sites.train(**QUICK | method | {"adapt": "prior"})
     on_time = sites.folder("c").rename(tmp_path / "on time") / "latest"
     (tmp_path / "as it left").rename(sites.folder("c"))
     assert not absentees(run)

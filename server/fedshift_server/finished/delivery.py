@@ -41,8 +41,9 @@ def deliver(
     federation.announce(plan)
     kept = {}
     for node_id, name in sorted(sites.items(), key=lambda site: site[1]):
-        last = progress.accepted.get(name, 0) if card.needs_site else 0
-        kept[Member(name, node_id)] = protocol.kept_config(Kept(last, last))
+        trained = progress.accepted.get(name, 0)
+        last = progress.round + 1 if name in progress.concluded else trained
+        kept[Member(name, node_id)] = protocol.kept_config(Kept(last, trained))
     final, _ = read_arrays(run.path / MODEL)  # a method's last step comes after the checkpoint
     records = {"arrays": protocol.to_record({name: final[name] for name in saved.model})}
     total = federation.put(queries.DELIVER, request, list(kept), records, kept, required=False)
