@@ -16,8 +16,9 @@ As in Ma et al. (2023), a pair agrees on one key for a run, and derives each sum
 import secrets
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from hashlib import blake2b
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -191,22 +192,15 @@ def unmask(
 
 
 def _recovered(points: Sequence[tuple[int, bytes]]) -> int:
-    """Interpolation is linear, and unless sites dropped out, the points are the first ones."""
-    xs, ys = [x for x, _ in points], [int.from_bytes(y) for _, y in points]
-    if xs[-1] > len(xs):
-        return _interpolated(xs, ys)
-    return sum(w * y for w, y in zip(_lagrange_weights(len(xs)), ys, strict=True)) % PRIME
+    """Interpolation is linear, and most secrets are known at the same points."""
+    xs, ys = tuple(x for x, _ in points), [int.from_bytes(y) for _, y in points]
+    return sum(w * y for w, y in zip(_lagrange_weights(xs), ys, strict=True)) % PRIME
 
 
-@cache
-def _lagrange_weights(points: int) -> list[int]:
-    xs = range(1, points + 1)
-    return [_interpolated(xs, [int(x == at) for x in xs]) for at in xs]
-
-
-def _interpolated(xs: Sequence[int], ys: Sequence[int]) -> int:
-    shares = [shamirs.share(x, y, PRIME) for x, y in zip(xs, ys, strict=True)]
-    return int(shamirs.interpolate(shares))
+@lru_cache(maxsize=1024)
+def _lagrange_weights(xs: tuple[int, ...]) -> list[int]:
+    """For the value at 0. `shamirs.interpolate` takes milliseconds for each secret."""
+    return [prod(o * pow(o - x, -1, PRIME) for o in xs if o != x) % PRIME for x in xs]
 
 
 def _add_pair_mask(vector: Words, seed: bytes, asked: bytes, plus: bool) -> None:
