@@ -5,9 +5,12 @@ Every site rounds, or the others' exact figures would give one site's back from 
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from fedshift.monitoring.record import Answer
+from fedshift.monitoring.told import Told
 from fedshift.protocol import Outcome
 from fedshift.runs.totals import ALONE, COUNTS, SCORES
 from fedshift.shift.cautions import Caution
@@ -45,6 +48,42 @@ def coarse_outcome(own: Outcome) -> Outcome:
         rows = {"train_rows": coarse_count(own.alone.train_rows)}
         told["alone"] = own.alone.model_copy(update=scores | rows)
     return own.model_copy(update=told | {"cautions": coarse_cautions(own.cautions)})
+
+
+def is_small(rows: float) -> bool:
+    return 0 < rows < FEWEST_ROWS
+
+
+def fit_to_leave(answer: Answer) -> Answer | None:
+    """A period's, for a total. Uneven weights and repeated ids make rows count for less."""
+    if answer.size < FEWEST_ROWS:
+        return None
+    if is_small(answer.labelled):
+        calm = [0] * len(answer.change)
+        return answer.nowcast and replace(answer, best=answer.nowcast, labelled=0, change=calm)
+    if is_small(answer.rows - answer.labelled):
+        return replace(answer, labelled=answer.rows)
+    return answer
+
+
+def coarse_cell(cell: Told) -> Told | None:
+    """Where too few labels have come for a mix of labels, the nowcast stands in."""
+    size, labelled = round(cell.size), cell.labelled
+    nowcast = cell.nowcast and coarse_band(cell.nowcast, size)
+    best = coarse_band(cell.best, rows := min(labelled or size, size))
+    if labelled and rows < FEWEST_ROWS_FOR_A_MIX:
+        best, labelled = nowcast, 0
+    figures = {
+        "rows": coarse_count(cell.rows),
+        "labelled": coarse_count(labelled),
+        "weight": coarse_weight(cell.weight, cell.rows),
+        "size": float(coarse_count(size)),
+        "best": best,
+        "nowcast": nowcast,
+        "accuracy": coarse_score(cell.accuracy, size),
+        "cautions": coarse_cautions(cell.cautions),
+    }
+    return cell.model_copy(update=figures) if best else None
 
 
 def coarse_count(rows: float) -> int:

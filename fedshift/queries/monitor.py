@@ -16,8 +16,8 @@ from fedshift.data.times.periods import Period, known_period
 from fedshift.monitoring.record import Answer, Lessons
 from fedshift.monitoring.told import Told, start_of
 from fedshift.node.node import Node
-from fedshift.privacy import small_cells
 from fedshift.privacy.noise import Noise
+from fedshift.privacy.small_counts import coarse_cell, fit_to_leave, is_small
 from fedshift.protocol import Body, Content, Plan, Voucher
 from fedshift.queries.query import Query, Reply, require
 from fedshift.shift.safeguards.backtest import Backtest
@@ -129,7 +129,7 @@ class WritePage(Monitoring):
         return Reply()
 
     def coarse(self, node: Node, own: Cells) -> Cells:
-        return Cells(cells=list(filter(None, map(small_cells.coarse, own.cells))))
+        return Cells(cells=list(filter(None, map(coarse_cell, own.cells))))
 
     def check_own(self, reply: Reply, plan: Plan) -> None:
         fit = all(cell.fits(plan.classes) for cell in reply.own.cells)
@@ -165,7 +165,7 @@ class _Site:
     def answers(self, request: MonitorRequest) -> list[Answer]:
         """Those that may leave. Subgroups stay, since the site's figure less theirs may be few."""
         whole = (answer for answer in self.findings(request).sites if not answer.group)
-        return list(filter(None, map(small_cells.fit_to_leave, whole)))
+        return list(filter(None, map(fit_to_leave, whole)))
 
     def sums(self, request: MonitorRequest) -> dict[Period, Sums]:
         if request.stage == "residuals":
@@ -181,7 +181,7 @@ class _Site:
             others = step.labels.known.sum() - step.new
             has: dict[Figure, object] = {
                 "answers": True,
-                "residuals": step.new and not any(map(small_cells.is_small, (step.new, others))),
+                "residuals": step.new and not any(map(is_small, (step.new, others))),
                 "tried": step.window,
                 "labels": answer.labelled,
                 "nowcast": answer.nowcast,
