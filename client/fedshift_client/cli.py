@@ -81,7 +81,11 @@ def start(
             click.echo(Ledger.read(folder).balance(terms.max_epsilon, folder))
         connection = Connection(bundle_path, bundle, _say)
         settings = validated(Settings, given_values(None, flags))
-        _check(data, bundle.name, settings, device, terms.encoder)
+        _check(data, bundle.name, settings, terms.encoder)
+        if device == "cuda":
+            from fedshift.support.devices import choose_device
+
+            choose_device(device, threads=1)
         if terms.encoder:
             from fedshift.data.encoders.encoder import pinned
 
@@ -99,7 +103,7 @@ def start(
                 "threads": threads,
                 **terms.node_config(),
             }
-            connection.keep(work, node_config, once)
+            connection.keep(work / "connected", node_config, once)
         if not (connection.run and RunFolder(run_folder(folder, connection.run)).finished):
             raise RunError(
                 "The run ended with no answer for this site, which has left the federation. If it "
@@ -138,7 +142,7 @@ def check(data: Path, **flags: object) -> None:
 
     terms = take_terms(flags)
     settings = validated(Settings, given_values(None, flags))
-    site = _check(data, data.resolve().name, settings, "cpu", terms.encoder)
+    site = _check(data, data.resolve().name, settings, terms.encoder)
     for finding in on_its_own(site):
         click.echo(f"Warning, by this site's rows alone: {printable(str(finding))}", err=True)
     for line in preview(site, terms):
@@ -153,17 +157,13 @@ def _usual_folder(bundle: Bundle) -> Path:
     return Path(f"fedshift-{file_stem(bundle.name)}")
 
 
-def _check(data: Path, name: str, settings: Settings, device: str, encoder: str | None) -> Site:
+def _check(data: Path, name: str, settings: Settings, encoder: str | None) -> Site:
     """Find now what would otherwise fail in the middle of everyone's run."""
     from fedshift.data.checks.findings import in_files
     from fedshift.data.sources import load_site
 
     site = load_site(data, name, Layout.of(settings), streamed=encoder is not None)
     warn(in_files(site.train, site.test))
-    if device == "cuda":
-        from fedshift.support.devices import choose_device
-
-        choose_device(device, threads=1)
     click.echo(f"{name}: {len(site.train)} training rows and {len(site.test)} test rows.")
     if not len(site.train):
         click.echo("Without labels, it will not train, but gets predictions and a prevalence.")

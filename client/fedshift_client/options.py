@@ -15,78 +15,74 @@ if TYPE_CHECKING:
     from fedshift_client.privacy.terms import Terms
 
 
-def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return lambda command: reduce(lambda so_far, add: add(so_far), reversed(options), command)
 
 
-def data_options(command: Command) -> Command:
-    return _together(
-        click.option(
-            "--data",
-            required=True,
-            type=PATH,
-            help="The folder with this site's training and test rows, or with test rows alone.",
-        ),
-        settings_options(
-            Settings.model_fields.keys() - {*SITE_COLUMNS, *Reading.model_fields}, config=False
-        ),
-    )(command)
-
-
-def terms_options(command: Command) -> Command:
-    return _together(
-        click.option(
-            "--allow",
-            multiple=True,
-            metavar="NAME",
-            help="A model or plug-in that the coordinator may name, beyond fedshift's own. Repeat "
-            "it for each.",
-        ),
-        click.option(
-            "--offer",
-            multiple=True,
-            metavar="COLUMN",
-            help="A column that `fedshift server monitor` may name with --audit, --by or --weight. "
-            "Repeat it for each.",
-        ),
-        click.option(
-            "--encoder",
-            metavar="NAME",
-            help="The pretrained encoder that this site runs, by its Hugging Face name or folder. "
-            f"It must be the run's.  [default with --text: {TEXT_ENCODER}]",
-        ),
-        click.option(
-            "--pin",
-            "pins",
-            multiple=True,
-            metavar="FINGERPRINT",
-            help="Join only runs with --secure, and only with these sites. Repeat it for each.",
-        ),
-        click.option(
-            "--allow-unmasked",
-            is_flag=True,
-            help="Also join runs with --unmasked, whose coordinator reads this site's own updates "
-            "and counts, however small.",
-        ),
-        click.option("--require-secure", is_flag=True, help="Join only runs with --secure."),
-        click.option(
-            "--min-sites",
-            type=click.IntRange(2),
-            metavar="N",
-            help="Join only runs with --secure, and sums of at least N sites.",
-        ),
-        click.option(
-            "--max-epsilon",
-            type=click.FloatRange(0.05, 1000),
-            metavar="E",
-            help="Join only runs with --epsilon, until all of them together have spent this much.",
-        ),
-        click.option(
-            "--keep-results-private",
-            is_flag=True,
-            help="Send no prevalence, warning or score, not even toward a total.",
-        ),
-    )(command)
+data_options = _together(
+    click.option(
+        "--data",
+        required=True,
+        type=PATH,
+        help="The folder with this site's training and test rows, or with test rows alone.",
+    ),
+    settings_options(
+        Settings.model_fields.keys() - {*SITE_COLUMNS, *Reading.model_fields}, config=False
+    ),
+)
+terms_options = _together(
+    click.option(
+        "--allow",
+        multiple=True,
+        metavar="NAME",
+        help="A model or plug-in that the coordinator may name, beyond fedshift's own. Repeat "
+        "it for each.",
+    ),
+    click.option(
+        "--offer",
+        multiple=True,
+        metavar="COLUMN",
+        help="A column that `fedshift server monitor` may name with --audit, --by or --weight. "
+        "Repeat it for each.",
+    ),
+    click.option(
+        "--encoder",
+        metavar="NAME",
+        help="The pretrained encoder that this site runs, by its Hugging Face name or folder. "
+        f"It must be the run's.  [default with --text: {TEXT_ENCODER}]",
+    ),
+    click.option(
+        "--pin",
+        "pins",
+        multiple=True,
+        metavar="FINGERPRINT",
+        help="Join only runs with --secure, and only with these sites. Repeat it for each.",
+    ),
+    click.option(
+        "--allow-unmasked",
+        is_flag=True,
+        help="Also join runs with --unmasked, whose coordinator reads this site's own updates "
+        "and counts, however small.",
+    ),
+    click.option("--require-secure", is_flag=True, help="Join only runs with --secure."),
+    click.option(
+        "--min-sites",
+        type=click.IntRange(2),
+        metavar="N",
+        help="Join only runs with --secure, and sums of at least N sites.",
+    ),
+    click.option(
+        "--max-epsilon",
+        type=click.FloatRange(0.05, 1000),
+        metavar="E",
+        help="Join only runs with --epsilon, until all of them together have spent this much.",
+    ),
+    click.option(
+        "--keep-results-private",
+        is_flag=True,
+        help="Send no prevalence, warning or score, not even toward a total.",
+    ),
+)
 
 
 def take_terms(flags: dict[str, Any]) -> "Terms":

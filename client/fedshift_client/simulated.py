@@ -93,23 +93,6 @@ class _Joint:
             classes[new.picked] = node.model.logits(features).argmax(axis=1)
         return classes[rows.picked]
 
-    def cautions(self, node: Node) -> list[Caution]:
-        """The first node speaks for a file that all share, and for rows that were dealt."""
-        sites, site, schema = self.sites, node.site, node.schema
-        if len(sites) == 1 or sites[0].train.pool is not sites[1].train.pool:
-            return data_cautions(node, in_full=True)
-        first = node.home.site is sites[0]
-        found = list(findings.in_files(site.train, site.test, schema)) if first else []
-        if site.real:
-            own = in_rows(site, node.part().training, schema)
-            return as_cautions(found, None) + as_cautions(own, node.name)
-        if first:  # Nodes that were dealt their rows differ by design, so all are judged as one.
-            train, test = _joined([s.train for s in sites]), _joined([s.test for s in sites])
-            if test.pool is not train.pool:  # with those that no node could be dealt
-                test = test.everything()
-            found += in_rows(Site("", train, test), train.nothing(), schema)
-        return as_cautions(found, None)
-
 
 @dataclass(eq=False)
 class SimulatedHome(Home):
@@ -123,7 +106,21 @@ class SimulatedHome(Home):
         return replace(told, fewest_numbers=1, common=common)
 
     def cautions(self, node: Node) -> list[Caution]:
-        return self.joint.cautions(node)
+        """The first node speaks for a file that all share, and for rows that were dealt."""
+        sites, site, schema = self.joint.sites, node.site, node.schema
+        if len(sites) == 1 or sites[0].train.pool is not sites[1].train.pool:
+            return data_cautions(node, in_full=True)
+        first = self.site is sites[0]
+        found = list(findings.in_files(site.train, site.test, schema)) if first else []
+        if site.real:
+            own = in_rows(site, node.part().training, schema)
+            return as_cautions(found, None) + as_cautions(own, node.name)
+        if first:  # Nodes that were dealt their rows differ by design, so all are judged as one.
+            train, test = _joined([s.train for s in sites]), _joined([s.test for s in sites])
+            if test.pool is not train.pool:  # with those that no node could be dealt
+                test = test.everything()
+            found += in_rows(Site("", train, test), train.nothing(), schema)
+        return as_cautions(found, None)
 
     def training_set(self, node: Node, early: bool) -> "TrainingSet":
         pools = node.method.pools_rows

@@ -71,15 +71,20 @@ class Bundle(BaseModel):
     def read(cls, path: Path) -> "Bundle":
         """No message quotes the file, since it may hold a private key."""
         try:
-            with path.open("rb") as file:
-                values = tomllib.loads(file.read(LARGEST_FILE).decode("utf-8-sig"))
+            values = tomllib.loads(read_small(path, "the bundle").decode("utf-8-sig"))
             return cls.model_validate(upgraded(Format.BUNDLE, {"format": 1} | values, path))
-        except OSError as error:
-            raise InputError(f"Cannot read the bundle {path}: {error.strerror}.") from None
         except InputError:
             raise
         except ValueError:
             raise damaged(path) from None
+
+
+def read_small(path: Path, what: str, cure: str = "") -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(LARGEST_FILE)
+    except OSError as error:
+        raise InputError(f"Cannot read {what} {path}: {error.strerror}.{cure}") from None
 
 
 def damaged(bundle: Path) -> InputError:

@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import subprocess
-import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -60,8 +59,6 @@ def confine_flower(home: Path) -> None:
     """Prepare the environment for Flower, here and in children. Call this before importing it."""
     os.environ["FLWR_HOME"] = str(home.absolute())
     os.environ.setdefault("FLWR_LOG_LEVEL", "WARNING")
-    # Flower starts its programs by name, and the virtual environment may not be active.
-    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     # Its processes talk to each other over HTTP, which must not go through a web proxy.
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     if exempt != "*":

@@ -5,6 +5,7 @@ A public key travels as PEM, the form in which Flower and the server's registry 
 
 import hashlib
 import re
+from contextlib import suppress
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -31,13 +32,11 @@ def private_text(key: ec.EllipticCurvePrivateKey) -> str:
 
 def read_private(text: bytes) -> ec.EllipticCurvePrivateKey:
     """Raises ValueError for anything but what `private_text` writes."""
-    try:
+    with suppress(TypeError, UnsupportedAlgorithm):
         key = serialization.load_ssh_private_key(text, password=None)
-    except (TypeError, UnsupportedAlgorithm) as error:
-        raise ValueError("not a site's private key") from error
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise ValueError("not a site's private key")
-    return key
+        if isinstance(key, ec.EllipticCurvePrivateKey):
+            return key
+    raise ValueError("not a site's private key")
 
 
 def public_bytes(key: ec.EllipticCurvePublicKey) -> bytes:
@@ -46,13 +45,11 @@ def public_bytes(key: ec.EllipticCurvePublicKey) -> bytes:
 
 def read_public(public: bytes) -> ec.EllipticCurvePublicKey:
     """Raises ValueError for anything but a P-384 public key."""
-    try:
+    with suppress(UnsupportedAlgorithm):
         key = serialization.load_pem_public_key(public)
-    except UnsupportedAlgorithm as error:
-        raise ValueError("not a site's public key") from error
-    if not (isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP384R1)):
-        raise ValueError("not a site's public key")
-    return key
+        if isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP384R1):
+            return key
+    raise ValueError("not a site's public key")
 
 
 def sign(key: ec.EllipticCurvePrivateKey, data: bytes) -> bytes:

@@ -5,7 +5,7 @@ also passes on content that lies inside a message, so a small one travels whole,
 """
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
 from flwr.app.message import make_message, remove_content_from_message
 from flwr.cli.build import build_fab_from_files
 from flwr.common import serde, serde_utils
-from flwr.proto import message_pb2, recorddict_pb2
+from flwr.proto import message_pb2, node_pb2, recorddict_pb2
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable.inflatable_object import InflatableObject
 from flwr.supercore.inflatable.inflatable_utils import (
@@ -30,13 +30,13 @@ TICKET_HEADER = "fedshift-ticket"
 COMPONENTS = {"serverapp": "fedshift_server.app:app", "clientapp": "fedshift_client.app:app"}
 
 
-def app_bundle(files: Mapping[str, bytes] = {}) -> bytes:
+def app_bundle() -> bytes:
     """A Flower app that only names fedshift's. A site knows it by its hash: it must not change."""
     project = {
         "project": {"name": "fedshift", "version": "1.0.0"},
         "tool": {"flwr": {"app": {"publisher": "fedshift", "components": COMPONENTS}}},
     }
-    return build_fab_from_files({"pyproject.toml": tomli_w.dumps(project).encode(), **files})[0]
+    return build_fab_from_files({"pyproject.toml": tomli_w.dumps(project).encode()})[0]
 
 
 def act_as(node_id: int, run_id: int, task_id: int = 1) -> None:
@@ -113,6 +113,12 @@ class Arrival:
             content = serde.recorddict_from_proto(recorddict_pb2.RecordDict.FromString(data))
         # The SuperLink has checked the head's metadata, and not the copy among the objects.
         return make_message(serde_utils.metadata_from_proto(self.head.metadata), content)
+
+    def receipt(self, node: node_pb2.Node, run: int) -> message_pb2.ConfirmMessageReceivedRequest:
+        """On which the SuperLink forgets the objects."""
+        return message_pb2.ConfirmMessageReceivedRequest(
+            node=node, run_id=run, message_object_id=self.tree.object_id
+        )
 
     def failed(self, error: Error) -> Message:
         """The same message, with `error` in place of its content."""

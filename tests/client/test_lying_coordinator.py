@@ -209,13 +209,13 @@ def test_a_journal_of_the_last_release_still_binds_its_site(tmp_path):
     peers, secret = sites(2, 2), bytes([9]) * 32
     keys = sorted(party.public for party in (Party(secret), *(peer.party for peer in peers)))
     question = "query.census False"
-    (tmp_path / "key").write_text(signing.private_text(signing.new_key()))
+    key = signing.private_text(signing.new_key())
     rows = {"format": "1", "secret": secret.hex()}
     rows[f"opened {question}"] = sha256(b"".join(keys)).hexdigest()
     with closing(sqlite3.connect(tmp_path / "secure.sqlite")) as database, database:
         database.execute("CREATE TABLE journal (key PRIMARY KEY, value)")
         database.executemany("INSERT INTO journal VALUES (?, ?)", rows.items())
-    own = site_masker(tmp_path, "run", {"key": tmp_path / "key"}, Terms())
+    own = site_masker(tmp_path, "run", {"key": key}, Terms())
     assert 0 not in Liar([own, sites(2)[0]], b"1").mask().tell_all(range(2)).shares
     assert Liar([own, *peers], b"2").mask().tell_all(range(3)).total(range(3)) == [6, 3]
 

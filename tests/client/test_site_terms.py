@@ -29,15 +29,14 @@ def data(tmp_path):
     return write_sites(tmp_path / "data", **sites)
 
 
-def key_of(folder, name):
-    (key := folder / f"{name}.key").write_text(signing.private_text(KEYS[name]))
-    return {"key": str(key)}
+def key_of(name):
+    return {"key": signing.private_text(KEYS[name])}
 
 
 def federation(data, **terms_of_b):
     def configure(name, message):
         terms = Terms(**terms_of_b if name == "b" else {})
-        sites.config |= key_of(data.parent, name) | terms.node_config()
+        sites.config |= key_of(name) | terms.node_config()
 
     sites = Sites(data, data.parent, configure, label="outcome", id="code")
     return sites
@@ -110,9 +109,7 @@ def test_keys_must_be_signed_for_this_run_each_by_a_site_of_its_own(tmp_path):
         return Step(group).config() | {"vouchers": json.dumps([dict(each) for each in vouchers])}
 
     def masker(folder, run, name):
-        return site_masker(
-            tmp_path / folder, run, key_of(tmp_path, name), Terms(pins=PRINTS.values())
-        )
+        return site_masker(tmp_path / folder, run, key_of(name), Terms(pins=PRINTS.values()))
 
     own, peer = masker("1", "run", "a"), masker("2", "run", "b")
     unsigned = {key: value for key, value in step(own, peer).items() if key != "vouchers"}
@@ -131,8 +128,8 @@ def test_vouchers_go_only_to_a_site_that_pins_and_only_as_it_deals(data, exchang
 
 
 def test_the_key_and_the_journal_outlast_a_restart_and_are_private(tmp_path):
-    first, again = (site_masker(tmp_path, "run", key_of(tmp_path, "a"), Terms()) for _ in range(2))
-    other = site_masker(tmp_path / "other", "run", key_of(tmp_path, "a"), Terms())
+    first, again = (site_masker(tmp_path, "run", key_of("a"), Terms()) for _ in range(2))
+    other = site_masker(tmp_path / "other", "run", key_of("a"), Terms())
     assert first.party.public == again.party.public != other.party.public
     first.journal.setdefault("revealed", "1")
     assert DiskJournal(tmp_path / "secure.sqlite").setdefault("revealed", "2") == "1"

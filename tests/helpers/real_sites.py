@@ -27,7 +27,7 @@ class Sites(PoolGrid):
     def key(self, name):
         if not (path := self.folder(name) / ".work" / "key").exists():
             path.write_text(signing.private_text(signing.new_key()))
-        return str(path)
+        return path.read_text()
 
     def get_node_ids(self):
         return [node_id for node_id, name in self.names.items() if name not in self.away]

@@ -228,7 +228,7 @@ def test_a_deployment_resumes_with_its_sites_journals_and_ledgers(stored, commit
     def own_key(name, message):
         if not (key := stored / f"{name}.key").exists():
             key.write_text(private_text(ec.generate_private_key(ec.SECP384R1())))
-        sites.config["key"] = str(key)
+        sites.config["key"] = key.read_text()
 
     def kept():
         [path] = Path("fedshift-north").glob("deployed-stopped-*/secure.sqlite")

@@ -152,7 +152,7 @@ def deploy(root):
     def own_key(name, message):
         if not (key := root / f".{name}.key").exists():
             key.write_text(private_text(ec.generate_private_key(ec.SECP384R1())))
-        sites.config["key"] = str(key)
+        sites.config["key"] = key.read_text()
 
     sites = Sites(root / "data/clinics", root, own_key, label="diagnosis", id="patient")
     settings = {"secure": True, "epsilon": 50, "local_steps": 2, "device": "cpu"}

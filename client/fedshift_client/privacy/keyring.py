@@ -22,7 +22,7 @@ from fedshift_client.privacy import JOURNAL
 from fedshift_client.privacy.masker import Masker
 from fedshift_client.privacy.terms import Terms
 
-KEY = "key"  # of the node config: the file that holds the site's private key
+KEY = "key"  # of the node config: the site's private key, as text
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class DiskJournal:
 def site_masker(folder: Path, run: str, config: Mapping[str, Any], terms: Terms) -> Masker:
     if KEY not in config:
         raise Refusal("It has no key for secure sums. Use `fedshift client start`.")
-    key = signing.read_private(Path(config[KEY]).read_bytes())
+    key = signing.read_private(config[KEY].encode())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / JOURNAL).touch(PRIVATE)
     journal, identity = DiskJournal(folder / JOURNAL), signing.public_bytes(key.public_key())

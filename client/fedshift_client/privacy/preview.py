@@ -21,7 +21,7 @@ from fedshift.support.plugins import AT_SITES
 from fedshift.support.spelling import listed
 from fedshift_client.privacy.outbox import exact_privacy
 from fedshift_client.privacy.terms import Terms
-from fedshift_client.site.folder import Journal
+from fedshift_client.site.folder import RunLog
 from fedshift_client.site.home import SiteHome
 
 ALL = 10**6
@@ -53,7 +53,7 @@ def preview(site: Site, terms: Terms) -> Iterator[str]:
         yield from _section(title, *summed)
     else:
         plan = Plan(settings=settings, run="check")
-        home = SiteHome(site, CarriedStore(), journal=Journal(Path(), plan.run))
+        home = SiteHome(site, CarriedStore(), run_log=RunLog(Path(), plan.run))
         reply = queries.JOIN.answer(Node(home, plan, exact_privacy(settings)), Body(), RecordDict())
         told = reply.own.disclosure
         yield from _section("On joining, the coordinator reads", *_names(told))

@@ -71,10 +71,7 @@ class Terms(BaseModel):
     def check(self, plan: Plan) -> None:
         """Raises a `Refusal`, which the coordinator sees, for a run that breaks a term."""
         if plan.settings.encoder and not self.encoder:
-            raise Refusal(
-                "It has agreed to no encoder. Its operator can, by adding --encoder "
-                f"{shlex.quote(plan.settings.encoder)} to `fedshift client start`."
-            )
+            raise _not_agreed("It has agreed to no encoder.", "--encoder", plan.settings.encoder)
         if self.max_epsilon is not None and plan.settings.epsilon is None:
             raise Refusal("It sends nothing without noise (--max-epsilon). Run with --epsilon.")
         if plan.settings.secure:
@@ -91,10 +88,7 @@ class Terms(BaseModel):
         """Weights or marks from a column of the coordinator's choice would give its cells away."""
         for column in named:
             if key(column) not in map(key, self.offer):
-                raise Refusal(
-                    "It has not offered that column. Its operator can, by adding --offer "
-                    f"{shlex.quote(column)} to `fedshift client start`."
-                )
+                raise _not_agreed("It has not offered that column.", "--offer", column)
 
     def keeps(self, settings: Settings, site: Site, query: Query[Any]) -> bool:
         """Its sums stay at home too, or the others' own results would give these back."""
@@ -111,12 +105,14 @@ class Terms(BaseModel):
 def check_text(offered: str | None, asked: str | None) -> None:
     """A site alone decides which of its columns an encoder may read."""
     if asked and key(asked) != key(offered or ""):
-        raise Refusal(
-            f"It has not offered that column's text. Its operator can, by adding --text "
-            f"{shlex.quote(asked)} to `fedshift client start`."
-        )
+        raise _not_agreed("It has not offered that column's text.", "--text", asked)
     if offered and not asked:
         raise Refusal(f"It has a column of text. Run with --text {shlex.quote(offered)}.")
+
+
+def _not_agreed(fault: str, flag: str, value: str) -> Refusal:
+    added = shlex.join([flag, value])
+    return Refusal(f"{fault} Its operator can, by adding {added} to `fedshift client start`.")
 
 
 def _foreign_names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

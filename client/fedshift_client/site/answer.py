@@ -14,18 +14,18 @@ from fedshift.runs.folder import SUMMARY, RunFolder
 from fedshift.runs.records import NodeResult, NodeResults, Scores, Summary
 from fedshift.shift.cautions import Caution
 from fedshift.support.files import csv_text, write_atomically
-from fedshift_client.site.folder import LATEST, Journal, point_to
+from fedshift_client.site.folder import LATEST, RunLog, point_to
 
 PREVALENCE = "prevalence.csv"
 
 
-def write_answer(node: Node, answer: Answer, journal: Journal) -> None:
+def write_answer(node: Node, answer: Answer, run_log: RunLog) -> None:
     """The site's own parts of the model, and its predictions, are stored already."""
     request, outcome, tallies, card, content, _ = answer
     shared = protocol.to_weights(content.array_records["arrays"])
     card.write(node.model.with_frozen(shared), node.home.store)
     result, prediction = outcome.result, answer.prediction()
-    folder, classes = RunFolder(journal.path), list(node.schema.classes)
+    folder, classes = RunFolder(run_log.path), list(node.schema.classes)
     cautions = [*card.cautions(), *data_cautions(node, in_full=True), *held_back(node)]
     if prediction:
         figures = {"prevalence": prediction.prevalence}
@@ -36,7 +36,7 @@ def write_answer(node: Node, answer: Answer, journal: Journal) -> None:
         table = csv_text([["class", "prevalence", "low", "high"], *lines])
         write_atomically(folder.path / PREVALENCE, table)
     for caution in cautions:
-        journal.write("caution", f"{caution.code}: {caution.message}")
+        run_log.write("caution", f"{caution.code}: {caution.message}")
     folder.write_settings(node.settings)
     folder.write_nodes(NodeResults(classes=classes, nodes=[result]))
     folder.write_scores(
@@ -53,13 +53,13 @@ def write_answer(node: Node, answer: Answer, journal: Journal) -> None:
 
         write_run_report(folder, summary)
     except Exception as error:  # the figures stand, and the coordinator is waiting
-        journal.write("warning", f"No report: {error} Try `fedshift report {folder.path}`.")
+        run_log.write("warning", f"No report: {error} Try `fedshift report {folder.path}`.")
     folder.write_record(SUMMARY, summary)
     try:
         point_to(folder.path)
     except OSError as error:  # some network shares have no links
-        journal.write("warning", f"Cannot make the link `{LATEST}`: {error.strerror}.")
-    journal.write("stage", f"This site's answer is in {folder.path}: open report.html")
+        run_log.write("warning", f"Cannot make the link `{LATEST}`: {error.strerror}.")
+    run_log.write("stage", f"This site's answer is in {folder.path}: open report.html")
 
 
 def _summary(

@@ -4,15 +4,15 @@ import math
 import ssl
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import httpx
 from flwr.app import Message
 
 from fedshift.deployment import signing
-from fedshift.deployment.bundle import PRIVATE, Address, Bundle, damaged
+from fedshift.deployment.bundle import Address, Bundle, damaged
 from fedshift.errors import InputError, Refusal
-from fedshift.support.files import write_atomically
 from fedshift_client.privacy import keyring
 from fedshift_client.site import worker
 from fedshift_client.site.supernode import SuperNode
@@ -33,7 +33,7 @@ FOREIGN = (
 
 class Connection:
     def __init__(self, path: Path, bundle: Bundle, say: Callable[[str], None]) -> None:
-        self._bundle, self._say = bundle, say
+        self._bundle, self._say, self._state = bundle, say, ""
         self._address = str(Address.parse(bundle.address))
         self.run: str | None = None  # the name of the last one that it answered
         try:
@@ -42,36 +42,34 @@ class Connection:
         except (ValueError, TypeError, ssl.SSLError):
             raise damaged(path) from None
 
-    def keep(self, work: Path, node_config: NodeConfig, once: bool = False) -> None:
-        """Stay until interrupted or refused or, if `once`, until one run has ended."""
-        connected, key = work / "connected", work / "site.key"
-        node_config = {**node_config, keyring.KEY: str(key)}
+    def keep(self, connected: Path, node_config: NodeConfig, once: bool = False) -> None:
+        """Stay until interrupted or refused or, if `once`, until one run has ended.
+
+        The file `connected` exists for as long as the site is.
+        """
+        node_config = {**node_config, keyring.KEY: signing.private_text(self._key)}
+        connected.unlink(missing_ok=True)
         self._introduce()
         worker.prepare()
-        try:
-            write_atomically(key, signing.private_text(self._key), PRIVATE)
-            told = False
-            while True:
+        while True:
+            self._await_server()
+            try:
+                with self._node.online() as admitted:
+                    if admitted:
+                        connected.touch()
+                        self._report("Connected. Ctrl-C leaves the federation.")
+                        return self._take_part(node_config, once)
+                self._report(NOT_ADMITTED)
+            except httpx.HTTPError:
+                self._report("The connection ended. Reconnecting.")
+            finally:
                 connected.unlink(missing_ok=True)
-                self._await_server()
-                try:
-                    with self._node.online() as admitted:
-                        if admitted:
-                            connected.touch()
-                            self._say("Connected. Ctrl-C leaves the federation.")
-                            self._take_part(node_config, once)
-                            return
-                except httpx.HTTPError:
-                    self._say("The connection ended. Reconnecting.")
-                    told = False
-                else:
-                    if not told:
-                        self._say(NOT_ADMITTED)
-                    told = True
-                time.sleep(RETRY_SECONDS)
-        finally:
-            connected.unlink(missing_ok=True)
-            key.unlink(missing_ok=True)
+            time.sleep(RETRY_SECONDS)
+
+    def _report(self, state: str) -> None:
+        if state != self._state:
+            self._say(state)
+        self._state = state
 
     def _introduce(self) -> None:
         """Say the fingerprints, for the operator to compare with the coordinator and peers."""
@@ -103,7 +101,7 @@ class Connection:
         """Until that run ends, or a message of the next one comes, which is returned."""
         run_id = first.metadata.run_id
         message: Message | None = first
-        with Worker(run_id, self._node.node_id, node_config) as app:
+        with closing(Worker(run_id, self._node.node_id, node_config)) as app:
             while message and message.metadata.run_id == run_id:
                 self._node.send(app.answer(message))
                 message = self._next(lambda: bool(self._node.runs_fedshift(run_id)))
@@ -121,11 +119,8 @@ class Connection:
             time.sleep(max(before + IDLE_SECONDS - time.monotonic(), 0))
 
     def _await_server(self) -> None:
-        reported = None
         while obstacle := self._obstacle():
-            if obstacle != reported:
-                self._say(f"Waiting for the server at {self._address}: {obstacle}")
-                reported = obstacle
+            self._report(f"Waiting for the server at {self._address}: {obstacle}")
             time.sleep(RETRY_SECONDS)
 
     def _obstacle(self) -> str | None:

@@ -45,7 +45,7 @@ def keep_answer(run: Path) -> Path | None:
 
 
 @dataclass(frozen=True)
-class Journal:
+class RunLog:
     """A site's log of one run: on standard error, and in the run's events.jsonl."""
 
     path: Path

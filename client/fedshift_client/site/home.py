@@ -28,7 +28,7 @@ from fedshift_client.privacy.outbox import Outbox, site_outbox
 from fedshift_client.privacy.terms import check_text
 from fedshift_client.site.answer import write_answer
 from fedshift_client.site.files import stamp
-from fedshift_client.site.folder import Journal, run_folder
+from fedshift_client.site.folder import RunLog, run_folder
 
 Pairs = tuple[tuple[str, Any], ...]
 
@@ -39,7 +39,7 @@ OWN_PATHS = Settings(dataset=AT_SITES).model_dump(include={"dataset", "data_dir"
 
 @dataclass(eq=False)
 class SiteHome(Home):
-    journal: Journal = field(kw_only=True)
+    run_log: RunLog = field(kw_only=True)
 
     def rows(self, schema: Schema) -> Site:
         """Without the classes that it was too small to name, unless another site has."""
@@ -59,13 +59,13 @@ class SiteHome(Home):
         self.store.write(MIX, json.dumps(mix).encode())
 
     def noted_mix(self) -> list[float] | None:
-        return json.loads(path.read_bytes()) if (path := self.journal.path / MIX).exists() else None
+        return json.loads(path.read_bytes()) if (path := self.run_log.path / MIX).exists() else None
 
     def log(self, kind: EventKind, text: str) -> None:
-        self.journal.write(kind, text)
+        self.run_log.write(kind, text)
 
     def keep(self, node: Node, answer: Answer) -> None:
-        write_answer(node, answer, self.journal)
+        write_answer(node, answer, self.run_log)
 
     def _nameable(self) -> Any:
         """By class. A site with very few rows names none, and so is not asked to train."""
@@ -87,8 +87,8 @@ def _outbox(node_config: Pairs, files: int, plan_text: str) -> Outbox:
     check_text(read_as["text"], settings.text)
     folder = run_folder(Path(config["folder"]), plan.run)
     machine = {"device": config.get("device", "auto"), "threads": int(config.get("threads", 1))}
-    own, journal = read_as | OWN_PATHS | machine, Journal(folder, plan.run)
-    return site_outbox(SiteHome(site, FolderStore(folder), own, journal=journal), plan, config)
+    own, run_log = read_as | OWN_PATHS | machine, RunLog(folder, plan.run)
+    return site_outbox(SiteHome(site, FolderStore(folder), own, run_log=run_log), plan, config)
 
 
 @lru_cache(maxsize=1)

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from fedshift.deployment import signing
-from fedshift.deployment.bundle import LARGEST_FILE, PRIVATE, Bundle
+from fedshift.deployment.bundle import PRIVATE, Bundle, read_small
 from fedshift.errors import InputError
 from fedshift.support.files import file_stem, write_atomically
 
@@ -35,13 +35,9 @@ def with_key(bundle: Bundle, bundle_path: Path, key_path: Path | None) -> Bundle
         _warn_if_readable(bundle_path)
         return bundle
     path = key_path or bundle_path.with_suffix(".key")
+    text = read_small(path, "this site's key", " Name it with --key.")
     try:
-        with path.open("rb") as file:
-            key = signing.read_private(file.read(LARGEST_FILE))
-    except OSError as error:
-        raise InputError(
-            f"Cannot read this site's key {path}: {error.strerror}. Name it with --key."
-        ) from None
+        key = signing.read_private(text)
     except ValueError:
         raise InputError(
             f"{path} is damaged, or is not the .key file that `fedshift client keygen` wrote."

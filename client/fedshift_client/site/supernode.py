@@ -18,7 +18,6 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
-from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest
 from flwr.proto.node_pb2 import Node
 from flwr.proto.run_pb2 import GetRunRequest
 from flwr.supercore.error import ApiErrorCode, FlowerError
@@ -27,7 +26,6 @@ from flwr.supercore.inflatable.inflatable_protobuf_utils import (
     make_push_object_fn_protobuf,
 )
 from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectPushError
-from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
@@ -50,19 +48,16 @@ class SuperNode:
 
     def __init__(self, address: str, authority: str, key: ec.EllipticCurvePrivateKey) -> None:
         trust = trusting(authority, key)
-        headers = NodeAuthHttpInterceptor(key, key.public_key()), self
+        signed = [NodeAuthHttpInterceptor(key, key.public_key())]
         self._fleet, self._brief = (
-            FleetHttpClient(f"https://{address}", interceptors=headers, verify=trust, timeout=wait)
+            FleetHttpClient(f"https://{address}", interceptors=signed, verify=trust, timeout=wait)
             for wait in (60, 5)
         )
         for client in (self._fleet, self._brief):
             client._client.follow_redirects = False  # the site talks to this address alone
         self._public_key = signing.public_bytes(key.public_key())
-        self._node, self._ticket = Node(), secrets.token_hex()
-
-    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
-        context.request.headers[wire.TICKET_HEADER] = self._ticket
-        return call_next(context)
+        self._node = Node()
+        self._new_ticket()
 
     @property
     def node_id(self) -> int:
@@ -96,7 +91,7 @@ class SuperNode:
         pulled = _retried(self._fleet.PullMessages, fleet.PullMessagesRequest(node=self._node))
         if not pulled.messages_list:
             return None
-        self._ticket = secrets.token_hex()
+        self._new_ticket()
         arrival = wire.Arrival(pulled.messages_list[0], pulled.message_object_trees[0])
         run_id = arrival.head.metadata.run_id
         wire.act_as(self.node_id, run_id)
@@ -106,10 +101,7 @@ class SuperNode:
             while not (message := arrival.collect(pull)):
                 time.sleep(UPLOAD_POLL_SECONDS)
             if arrival.in_parts:
-                receipt = ConfirmMessageReceivedRequest(
-                    node=self._node, run_id=run_id, message_object_id=arrival.tree.object_id
-                )
-                _retried(self._fleet.ConfirmMessageReceived, receipt)
+                _retried(self._fleet.ConfirmMessageReceived, arrival.receipt(self._node, run_id))
             return message
         return None
 
@@ -133,6 +125,9 @@ class SuperNode:
             run = _retried(self._fleet.GetRun, GetRunRequest(node=self._node, run_id=run_id)).run
             return run.fab_hash == _own_bundle()
         return None
+
+    def _new_ticket(self) -> None:
+        self._fleet._client.headers[wire.TICKET_HEADER] = secrets.token_hex()
 
     def _activate(self, interval: float) -> bool:
         asked = fleet.ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=interval)

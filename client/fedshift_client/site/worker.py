@@ -13,7 +13,6 @@ from contextlib import suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Self
 
 from flwr.app import Context, Message, RecordDict
 
@@ -57,12 +56,6 @@ class Worker:
         self._arguments = run_id, node_id, dict(node_config)
         self._process: multiprocessing.process.BaseProcess | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop()
-
     def answer(self, message: Message) -> Message:
         if not (self._process and self._process.is_alive()):
             self._start()
@@ -70,7 +63,7 @@ class Worker:
             self._pipe.send_bytes(wire.to_bytes(message))
             return wire.from_bytes(self._pipe.recv_bytes())
         except (EOFError, OSError):
-            self._stop()
+            self.close()
             return decline(message, RunError(DIED), self._arguments[2])
 
     def _start(self) -> None:
@@ -81,7 +74,7 @@ class Worker:
             process.start()
         self._process = process
 
-    def _stop(self) -> None:
+    def close(self) -> None:
         if self._process:
             self._process.kill()
             self._process.join()

@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import BaseModel
 
 from fedshift.deployment import signing
-from fedshift.deployment.bundle import LARGEST_FILE, Address, Bundle
+from fedshift.deployment.bundle import Address, Bundle, read_small
 from fedshift.deployment.processes import exclusive, is_held
 from fedshift.errors import InputError, RunError
 from fedshift.formats import Format, upgraded
@@ -178,12 +178,9 @@ class ServerFolder:
 
 def _read_public_key(path: Path) -> bytes:
     """In the one spelling that Flower knows a key by."""
+    text = read_small(path, "the public key")
     try:
-        with path.open("rb") as file:
-            text = file.read(LARGEST_FILE)
         return signing.public_bytes(signing.read_public(text))
-    except OSError as error:
-        raise InputError(f"Cannot read the public key {path}: {error.strerror}.") from None
     except ValueError:
         what = "is damaged, or is not a site's public key."
         if b"PRIVATE KEY" in text:

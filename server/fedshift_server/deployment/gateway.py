@@ -7,6 +7,7 @@ the sites' routes alone.
 import os
 import shutil
 import socket
+import sysconfig
 from base64 import b64encode
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +25,7 @@ STOCK = (
     "sent, and keeps none of a site's terms. Start the site with `fedshift client start`."
 )
 FLEET_ROUTES = (
-    "activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab",
+    "activate-node", "deactivate-node", "send-node-heartbeat", "get-run",
     "pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received",
 )  # fmt: skip
 
@@ -101,8 +102,8 @@ http {{
 def prepare(work: Path, address: Address, link_port: int) -> list[str | Path]:
     """Write nginx's configuration, and return the command that starts it."""
     # Debian puts nginx in /usr/sbin, which is not on an ordinary user's PATH.
-    nginx = shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
-    if not nginx:
+    folders = sysconfig.get_path("scripts"), *os.get_exec_path(), "/usr/sbin"
+    if not (nginx := shutil.which("nginx", path=os.pathsep.join(folders))):
         raise InputError(
             "The server needs nginx, to keep Flower's control routes off the network. "
             "Install it (on Debian or Ubuntu: apt install nginx), or use the Docker image."

@@ -8,7 +8,6 @@ import httpx
 from flwr.app import Error, Message
 from flwr.common.serde import run_from_proto
 from flwr.proto import runtime_pb2 as runtime
-from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest
 from flwr.supercore.inflatable.inflatable_protobuf_utils import (
     make_pull_object_fn_protobuf,
     make_push_object_fn_protobuf,
@@ -75,11 +74,7 @@ class SiteGrid(HttpGrid):
                 replies.append(reply)
             if arrival.in_parts:
                 self._runtime_client.ConfirmMessageReceived(
-                    ConfirmMessageReceivedRequest(
-                        node=self.node,
-                        run_id=self._run_id,
-                        message_object_id=arrival.tree.object_id,
-                    )
+                    arrival.receipt(self.node, self._run_id)
                 )
         return replies
 

@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedshift.deployment.bundle import PRIVATE, Address
 from fedshift.deployment.processes import LOOPBACK
@@ -92,17 +92,13 @@ def _authority_key(path: Path) -> ec.EllipticCurvePrivateKey:
     return key
 
 
-def _name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
-
-
 def _certificate(
     subject: str, key: ec.EllipticCurvePrivateKey, lifetime: timedelta
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     return x509.CertificateBuilder(
-        issuer_name=_name("fedshift authority"),
-        subject_name=_name(subject),
+        issuer_name=x509.Name.from_rfc4514_string("CN=fedshift authority"),
+        subject_name=x509.Name.from_rfc4514_string(f"CN={subject}"),
         public_key=key.public_key(),
         serial_number=x509.random_serial_number(),
         not_valid_before=now - CLOCK_MARGIN,

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import httpx
 from flwr.proto import control_pb2 as control
@@ -12,7 +13,6 @@ from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
-from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supercore.runtime import RuntimeHttpClient
 
 from fedshift.deployment.processes import LOOPBACK
@@ -21,26 +21,22 @@ from fedshift.errors import RunError
 from fedshift_server.deployment import keys
 from fedshift_server.deployment.grid import SiteGrid
 
+Client = TypeVar("Client", ControlHttpClient, RuntimeHttpClient)
 STOPPED = "The server stopped, or gave this run up. See that it is running."
-
-
-class Operator:
-    """Shows the doorman the secret that only the folder's owner can read."""
-
-    def __init__(self, tls: Path) -> None:
-        self._secret = (tls / keys.SECRET).read_text()
-
-    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
-        context.request.headers[keys.SECRET_HEADER] = self._secret
-        return call_next(context)
 
 
 class Link:
     def __init__(self, tls: Path, port: int) -> None:
-        self._tls, self.port, self._operator = tls, port, Operator(tls)
-        self._reach = (f"{LOOPBACK}:{port}", False, (tls / keys.AUTHORITY).read_bytes())
-        self._control = ControlHttpClient.from_server_address(*self._reach, [self._operator])
-        self._runtime = RuntimeHttpClient.from_server_address(*self._reach, [self._operator])
+        self._tls, self.port = tls, port
+        self._control = self._connect(ControlHttpClient)
+        self._runtime = self._connect(RuntimeHttpClient)
+
+    def _connect(self, kind: type[Client], *credentials: RuntimeTokenHttpInterceptor) -> Client:
+        """It shows the doorman the secret that only the folder's owner can read."""
+        authority = (self._tls / keys.AUTHORITY).read_bytes()
+        client = kind.from_server_address(f"{LOOPBACK}:{self.port}", False, authority, credentials)
+        client._client.headers[keys.SECRET_HEADER] = (self._tls / keys.SECRET).read_text()
+        return client
 
     def command(self) -> list[str | Path]:
         # With process isolation the SuperLink starts no app, and unpacks no bundle.
@@ -80,18 +76,15 @@ class Link:
             self._control.UnregisterNode(control.UnregisterNodeRequest(node_id=node_id))
 
     @contextmanager
-    def run(self, app: bytes | None = None) -> Iterator[SiteGrid]:
-        """Open a run of `app`, or else of fedshift, for the length of the block."""
+    def run(self) -> Iterator[SiteGrid]:
+        """Open a run for the length of the block."""
         try:
             with _asking():
                 self._stop_runs()  # one that a killed command left behind
-                self._control.StartRun(
-                    control.StartRunRequest(fab=Fab(content=app or app_bundle()))
-                )
+                self._control.StartRun(control.StartRunRequest(fab=Fab(content=app_bundle())))
                 wanted = AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
                 token = self._runtime.AcquireTask(wanted).token
-                credentials = self._operator, RuntimeTokenHttpInterceptor(token)
-                client = RuntimeHttpClient.from_server_address(*self._reach, credentials)
+                client = self._connect(RuntimeHttpClient, RuntimeTokenHttpInterceptor(token))
                 grid = SiteGrid(client, token)
             with closing(grid):
                 yield grid

@@ -71,7 +71,7 @@ def hand_over(
         raise InputError(f"No site called {name} is enrolled.{suggestion(name, known)}")
     if not (wanted := set(names) or delivery.absentees(run) & known):
         raise InputError("No enrolled site missed the end of this run. Name those to get it.")
-    title = delivery.run_name(run)
+    title = delivery.plan_of(run).run
     sites = {node_id: name for node_id, name in live.nodes.items() if name in wanted}
     with _no_other_delivery(folder):
         if is_held(folder.run_lock):

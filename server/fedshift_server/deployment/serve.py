@@ -42,8 +42,8 @@ def serve(folder: ServerFolder, say: Callable[[str], None]) -> None:
         while not link.answers():
             pause()
         # Keys come first: a returning site that is told its key is unknown gives up.
-        roster = Roster(folder, link, say)
-        roster.admit()
+        guests = GuestList(folder, link, say)
+        guests.admit()
         children["nginx"] = stack.enter_context(child(nginx, log))
         while not (folder.work / gateway.PID_FILE).exists():
             pause()
@@ -51,8 +51,8 @@ def serve(folder: ServerFolder, say: Callable[[str], None]) -> None:
         loaded = _read_by_nginx(folder)
         courier = stack.enter_context(closing(Courier(folder)))
         while True:
-            roster.admit()
-            courier.step(roster.announce())
+            guests.admit()
+            courier.step(guests.announce())
             if keys.is_due(folder.tls):
                 folder.renew()
                 say("Renewed the server's certificate.")
@@ -66,7 +66,7 @@ def _read_by_nginx(folder: ServerFolder) -> list[bytes]:
     return [file.read_bytes() for file in files]
 
 
-class Roster:
+class GuestList:
     """The sites that the SuperLink knows."""
 
     def __init__(self, folder: ServerFolder, link: Link, say: Callable[[str], None]) -> None:

@@ -14,8 +14,9 @@ from fedshift.shift.rule import Rule
 from fedshift_server.federation import Federation, Member
 
 
-def run_name(run: RunFolder) -> str:
-    return Checkpoint.read(run.path / CHECKPOINT).progress.run
+def plan_of(run: RunFolder) -> Plan:
+    name = Checkpoint.read(run.path / CHECKPOINT).progress.run
+    return Plan(settings=run.settings(), run=name, data_schema=read_card(run.path).data_schema)
 
 
 def absentees(run: RunFolder) -> set[str]:
@@ -27,9 +28,8 @@ def deliver(
     grid: Grid, run: RunFolder, sites: Mapping[int, str], warn: Callable[[str], None]
 ) -> list[str]:
     """`sites` are named by Flower id. Returns those that now have their answer."""
-    settings, saved = run.settings(), Checkpoint.read(run.path / CHECKPOINT)
+    plan, saved = plan_of(run), Checkpoint.read(run.path / CHECKPOINT)
     card, progress = read_card(run.path), saved.progress
-    plan = Plan(settings=settings, run=progress.run, data_schema=card.data_schema)
     request = FinishRequest(
         round=progress.round,
         trained_prior=card.trained_prior,
@@ -37,7 +37,7 @@ def deliver(
         tallied=run.scores().classes,
         pooled_mix=card.pooled_mix or [],
     )
-    federation = Federation(grid, settings.round_timeout, warn=warn)
+    federation = Federation(grid, plan.settings.round_timeout, warn=warn)
     federation.announce(plan)
     kept = {}
     for node_id, name in sorted(sites.items(), key=lambda site: site[1]):

@@ -15,14 +15,13 @@ from fedshift.errors import RunError
 from fedshift.monitoring.network import ByPeriod, Findings, learn, total_by_period
 from fedshift.monitoring.record import Answer, Lessons, changes
 from fedshift.monitoring.told import period_at, start_of
-from fedshift.protocol import Plan
 from fedshift.queries.monitor import Cells, Figures, MonitorRequest, Periods, Stage
 from fedshift.queries.query import Reply
 from fedshift.runs.card import read_card
 from fedshift.runs.folder import RunFolder
 from fedshift.support.spelling import listed, natural_order
 from fedshift_server.federation import Member
-from fedshift_server.finished.delivery import run_name
+from fedshift_server.finished.delivery import plan_of
 from fedshift_server.privacy.policy import Privacy
 
 NOTHING_TO_SHOW = (
@@ -53,7 +52,7 @@ class Monitor:
     ) -> None:
         settings, self.card = run.settings(), read_card(run.path)
         self.warnings, self._say = list[str](), warn
-        self.plan = Plan(settings=settings, run=run_name(run), data_schema=self.card.data_schema)
+        self.plan = plan_of(run)
         self.federation = Privacy(settings).federation(grid, settings.round_timeout, 0, self._warn)
         self.federation.announce(self.plan)
         self.members = [Member(name, node_id) for node_id, name in sites.items()]

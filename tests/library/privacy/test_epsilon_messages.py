@@ -9,7 +9,6 @@ import pytest
 from fedshift import queries
 from fedshift.data.schema.agreed import Schema
 from fedshift.data.tables.encoding import ColumnEncoding
-from fedshift.deployment import signing
 from fedshift.errors import InputError
 from fedshift.privacy.dp import sgd as steps
 from fedshift.privacy.dp.budget import SHARES
@@ -79,13 +78,10 @@ def test_a_new_message_or_field_has_to_be_listed_here(tmp_path):
 
 def test_secure_sums_add_only_keys_and_mask_only_what_was_noised(tmp_path, monkeypatch):
     data = write_sites(tmp_path / "data", a=patients(300), b=patients(400, 1))
-    for name in "ab":
-        (tmp_path / f"{name}.key").write_text(signing.private_text(signing.new_key()))
     kinds, masked, mask = [], {}, Masker.mask
 
     def before(name, message):
         kinds.append(message.metadata.message_type)
-        grid.config["key"] = str(tmp_path / f"{name}.key")
 
     def watched(self, query, asked, reply):
         masked.setdefault(query.kind, {}).update(reply.sums)  # b answers last

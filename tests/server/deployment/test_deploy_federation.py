@@ -78,13 +78,15 @@ def test_predictions_stay_at_their_site(federation):
     assert not (federation.result("real").path / "predictions").exists()
 
 
-def test_a_foreign_bundle_is_refused_and_never_unpacked(federation):
+def test_a_foreign_bundle_is_refused_and_never_unpacked(federation, monkeypatch):
     """Were it installed, this package would take the place of the site's."""
     marker = federation.folder / "marker"
     code = f"open({str(marker)!r}, 'w').close()".encode()
-    foreign = wire.app_bundle({"fedshift_client/__init__.py": code, "fedshift_client/app.py": code})
+    foreign = {"fedshift_client/__init__.py": code, "fedshift_client/app.py": code}
+    build = wire.build_fab_from_files
+    monkeypatch.setattr(wire, "build_fab_from_files", lambda files: build(files | foreign))
     folder = federation.server_folder
-    with closing(Link(folder.tls, folder.live().port)) as link, link.run(foreign) as grid:
+    with closing(Link(folder.tls, folder.live().port)) as link, link.run() as grid:
         asked = [Message(RecordDict(), node, queries.JOIN.kind) for node in grid.get_node_ids()]
         replies = Talk(grid, timeout=PATIENCE).exchange(asked)
     assert ["only the fedshift that it installed" in r.error.reason for r in replies] == [True] * 3
@@ -123,6 +125,7 @@ def test_only_the_server_listens_and_on_loopback(federation):
         "/v1/control/start-run",
         "/v1/runtime/acquire-task",
         "/v1/fleet/register-node",
+        "/v1/fleet/get-fab",
         "/docs",
         "/v1/fleet/../control/list-nodes",
         "/v1/fleet/get-run/../../runtime/acquire-task",

@@ -11,7 +11,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from deployment import Federation
 from fedshift import queries
-from fedshift.deployment import signing, wire
+from fedshift.deployment import signing
 from fedshift.deployment.bundle import Bundle
 from fedshift.deployment.processes import free_port
 from fedshift_client.site.supernode import SuperNode
@@ -41,7 +41,7 @@ def test_a_message_whose_download_breaks_off_comes_again_and_only_once(federatio
 
     node._fleet.PullMessages = breaking
     link = Link(folder.tls, folder.live().port)
-    with node.online(), closing(link), link.run(wire.app_bundle()) as grid:
+    with node.online(), closing(link), link.run() as grid:
         contents = (RecordDict({"config": ConfigRecord({"n": n})}) for n in (1, 2))
         grid.push_messages(Message(each, node.node_id, queries.JOIN.kind) for each in contents)
         assert [node.receive().content["config"]["n"] for _ in range(2)] == [1, 2]

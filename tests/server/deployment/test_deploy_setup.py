@@ -1,6 +1,5 @@
 """The server's folder, bundles and child processes: all that needs no running federation."""
 
-import os
 import re
 import signal
 import socket
@@ -33,7 +32,6 @@ def fedshift(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("FLWR_HOME", "FLWR_LOG_LEVEL", "no_proxy"):
         monkeypatch.setenv(name, "INFO")
-    monkeypatch.setenv("PATH", os.environ["PATH"])
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def run(*args, status=0):
