@@ -141,10 +141,10 @@ def monitor_scores(run: Result, path: Path, data: Data) -> dict[str, float]:
     }
 
 
-def run_scores(path: Path, data: Data, seed: int, with_peers: bool) -> list[dict[str, float]]:
-    columns = {key: getattr(data, key) for key in ("label", "site", "time", "id", "test_from")}
+def run_scores(path: Path, data: Data, with_peers: bool, **given: object) -> list[dict[str, float]]:
+    given |= {key: getattr(data, key) for key in ("label", "site", "time", "id", "test_from")}
     with tempfile.TemporaryDirectory() as out:
-        run = simulate(path, **columns, seed=seed, out=out, report=False, eval_every=0, workers=0)
+        run = simulate(path, **given, out=out, report=False, eval_every=0, workers=0)
         cells = list(cell_scores(Path(out), data.every, with_peers))
         late = monitor_scores(run, path, data)
     means = {name: np.mean([cell[name] for cell in cells]) for name in cells[0]}
@@ -157,13 +157,17 @@ def run_scores(path: Path, data: Data, seed: int, with_peers: bool) -> list[dict
 @click.option("--seed", default=6, show_default=True, help="The first.")
 @click.option("--seeds", default=3, show_default=True)
 @click.option("--peers/--no-peers", "with_peers", default=True, help="QuaPy, on the first seed.")
-def main(folder: Path, only: tuple[str, ...], seed: int, seeds: int, with_peers: bool) -> None:
+@click.option("--predictor", default="shared", help="local is the method as published.")
+@click.option("--safeguards/--no-safeguards", default=None)
+def main(
+    folder: Path, only: tuple[str, ...], seed: int, seeds: int, with_peers: bool, **given: object
+) -> None:
     warnings.simplefilter("ignore")
     tables = {"With no label after the cut": {}, "fedshift monitor, with labels a period late": {}}
     for name in only or SETS:
         data = SETS[name]
         runs = [
-            run_scores(folder / data.file, data, each, with_peers and each == seed)
+            run_scores(folder / data.file, data, with_peers and each == seed, seed=each, **given)
             for each in range(seed, seed + seeds)
         ]
         for table, scores in zip(tables.values(), zip(*runs, strict=True), strict=True):
