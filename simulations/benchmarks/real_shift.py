@@ -84,7 +84,7 @@ def cell_scores(run: Path, every: str, with_peers: bool) -> Iterator[dict[str, f
         model = TrainedModel.load(run, site.name)
         features, labels = encode(site.test, schema, "cpu"), encode_labels(site.test, schema)
         cell, periods = model.cell(site.test, features), periods_of(site.test.times, every)[1]
-        last = recent = model.quantifier.last_mix
+        last = recent = own = getattr(model.quantifier, "last_mix", model.quantifier.reference)
         if len(past := encode_labels(site.train, schema)):
             last, recent = mix_of(past, classes), recent_mix(past, site.train.times, classes)
         for rows in (np.flatnonzero(periods == period) for period in np.unique(periods)):
@@ -94,7 +94,7 @@ def cell_scores(run: Path, every: str, with_peers: bool) -> Iterator[dict[str, f
             found = model.predict(features[rows], cell[rows])
             probs = model.quantifier.calibrator.probs(cell.logits[rows])
             mixes = {"Error": found.prevalence, "Last mix": last, "Recent mix": recent}
-            mixes["Mean probability"] = em_step(probs, model.quantifier.last_mix)
+            mixes["Mean probability"] = em_step(probs, own)
             mixes |= {name: predict(features[rows]) for name, predict in rivals.items()}
             codes = {caution.code for caution in found.cautions}
             yield {name: total_variation(mix, truth) for name, mix in mixes.items()} | {
