@@ -44,7 +44,11 @@ class Member:
     model: FlatModel
     data: TrainingSet
     state: Weights = field(default_factory=dict)
-    privacy = SimpleNamespace(exact=True, trained=lambda *_: _diverged())
+    privacy = SimpleNamespace(
+        seen=lambda node, turn: turn,
+        weight=lambda method, turn: method.weight(turn),
+        trained=lambda *_: _diverged(),
+    )
 
     @property
     def site(self) -> SimpleNamespace:
